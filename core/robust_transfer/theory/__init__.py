@@ -1,0 +1,1 @@
+"""Bounds and rates as pure functions of numbers, kept apart from training and tracking."""
