@@ -3,7 +3,7 @@
 import math
 
 
-class ConditionViolated(ValueError):  # noqa: N818 - an outcome to report, not always a mistake
+class ConditionViolated(ValueError):
     """A formula was asked for a value where its own conditions fail.
 
     Attributes:
