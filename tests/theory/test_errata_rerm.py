@@ -1,0 +1,124 @@
+"""Counterexamples to HTL's results on A-RERM. The loss is logistic and f_aux is 0 throughout."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+from robust_transfer.theory import holdout, linear, linear_complexity, rerm, rerm_complexity
+
+# Lemma A.3's bound on ||h|| at lam = 1.
+NORM = math.sqrt(math.log(2))
+
+
+def logistic(margin):
+    return np.logaddexp(0, -margin)
+
+
+def theorem_a5(samples, kernel_bound):
+    return rerm_complexity.theorem_a5_complexity(
+        auxiliary_risk=math.log(2),
+        regularization=1,
+        mixing_penalty=0,
+        smoothness=0.25,
+        kernel_bound=kernel_bound,
+        auxiliary_bound=0,
+        samples=samples,
+    )
+
+
+def two_model_complexity(high_loss, low_loss, samples):
+    """The exact complexity of two models that each have one loss on all rows."""
+    sign_sum = linear_complexity.mean_absolute_sign_sum(samples=samples)
+    return (high_loss - low_loss) * sign_sum / (2 * samples)
+
+
+@pytest.mark.parametrize("samples", [200, 400])
+def test_theorem_a5_fails_for_a_narrow_gaussian_kernel(samples):
+    """Row i is the i-th unit vector. One bump, at signs / 2, is in reach of the +1 rows only."""
+    rng, width = np.random.default_rng(0), 1 / 20
+    correlations = []
+    for half in rng.choice([-1.0, 1.0], size=(5, samples)):
+        # Pairing each pattern with its negative cancels the sampling error.
+        for signs in half, -half:
+            out_of_reach = np.maximum(np.abs(signs / 2 - np.eye(samples)) - 1, 0)
+            kernel = np.exp(-(out_of_reach**2).sum(axis=1) / (2 * width**2))
+            correlations.append(signs @ logistic(-NORM * kernel) / samples)
+    assert np.mean(correlations) == pytest.approx(0.25, abs=1e-3)
+    assert np.mean(correlations) > theorem_a5(samples, kernel_bound=1)
+
+
+def test_theorem_a5_fails_for_a_linear_model_if_kappa_ignores_the_attack():
+    samples, dimension, radius = 1000, 150_528, 8 / 255
+    margin = linear.robust_margin(
+        weights=np.full(dimension, NORM / math.sqrt(dimension)),
+        inputs=np.eye(1, dimension)[0],
+        labels=1,
+        radius=radius,
+        order=math.inf,
+    )
+    at_least = two_model_complexity(logistic(margin), logistic(0), samples)
+    perturbed_kappa = (1 + radius * math.sqrt(dimension)) ** 2
+    assert theorem_a5(samples, kernel_bound=1) < at_least < theorem_a5(samples, perturbed_kappa)
+
+
+def test_theorem_a5_fails_without_an_attack_when_kappa_is_small():
+    samples, kappa = 1000, 1e-4
+    output = NORM * math.sqrt(kappa)
+    at_least = two_model_complexity(logistic(-output), logistic(output), samples)
+    assert at_least > 15 * theorem_a5(samples, kappa)
+
+
+THEOREM_3_2 = {
+    "auxiliary_risk": 0.05,
+    "mixing_penalty": 0.5,
+    "smoothness": 0.25,
+    "kernel_bound": 1,
+    "auxiliary_bound": 5,
+    "loss_bound": 6,
+    "hypothesis_penalty": 1,
+    "samples": 1000,
+    "delta": 0.05,
+}
+
+
+def full_bound(regularization):
+    return rerm.theorem_3_2_excess_risk(regularization=regularization, **THEOREM_3_2).total
+
+
+def best_full_bound():
+    return optimize.minimize_scalar(lambda log: full_bound(math.exp(log)), bounds=(-12, 6)).fun
+
+
+def test_theorem_3_2_last_line_is_below_what_its_argument_gives_at_any_lambda():
+    assert 2 * rerm.theorem_3_2_excess_risk_printed(**THEOREM_3_2).total < best_full_bound()
+
+
+def test_lambda_star_is_no_minimiser_and_vanishes_for_a_perfect_auxiliary_model():
+    assert full_bound(rerm.theorem_3_2_regularization(**THEOREM_3_2)) > 1.05 * best_full_bound()
+    assert rerm.theorem_3_2_regularization(**THEOREM_3_2 | {"auxiliary_risk": 0}) == 0
+
+
+def test_the_printed_squared_loss_attack_helps_the_model():
+    weight, point, label, radius = 2.0, 1.0, 1.0, 0.1
+    printed = (weight * (point - radius * label * np.sign(weight)) - label) ** 2
+    searched = ((weight * (point + np.linspace(-radius, radius, 21)) - label) ** 2).max()
+    worst = linear.robust_squared_error(
+        weights=[weight], inputs=[point], targets=label, radius=radius, order=2
+    )
+    assert printed < (weight * point - label) ** 2 < worst
+    assert worst == pytest.approx(searched)
+
+
+def test_the_largest_loss_seen_is_not_a_loss_bound():
+    rows, rare, usual_loss, rare_loss = 50, 0.01, logistic(3.0), logistic(-20.0)
+    risk = (1 - rare) * usual_loss + rare * rare_loss
+
+    def bound(loss_bound):
+        return holdout.bounded_mean_upper(
+            mean=usual_loss, rows=rows, loss_bound=loss_bound, delta=0.05
+        )
+
+    assert stats.binom.pmf(0, rows, rare) > 0.5
+    assert bound(usual_loss) < risk < bound(linear.logistic_loss_bound(output_bound=20))
