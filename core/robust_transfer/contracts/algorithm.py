@@ -1,0 +1,188 @@
+"""Transfer algorithms, the parts they are made from, and the seam through which they train."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.contracts.attack import Attack
+from robust_transfer.contracts.data import Task
+from robust_transfer.contracts.loss import Loss
+from robust_transfer.contracts.threat import Threat
+from robust_transfer.errors import require
+
+
+class Representation(Protocol):
+    """A class of feature maps.
+
+    Optional: `normalize`, true to have inputs standardised first; `constrain(module)`, called
+    after every training step to return the module to the class; `lipschitz(module)`, a Euclidean
+    Lipschitz constant that holds for every member of the class, or None.
+    """
+
+    def build(self, shape: tuple[int, ...]) -> nn.Module:
+        """A fresh map from inputs (rows, *shape) to features (rows, k). The host seeds torch."""
+
+
+class Regularizer(Protocol):
+    """A penalty on flattened weights (..., d). The squared Euclidean norm is ‖w‖², unhalved."""
+
+    @property
+    def strong_convexity(self) -> float:
+        """The modulus in the Euclidean norm: 2 for ‖w‖²."""
+
+    def value(self, weights: Tensor) -> Tensor:
+        """The penalty, summed over the last axis."""
+
+    def proximal(self, weights: Tensor, strength: float) -> Tensor:
+        """The v that minimises strength · value(v) + ‖v − weights‖² / 2."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The linear map from features to outputs. Its bias is one of its weights."""
+
+    norm_limit: float | None = None
+    free_bias: bool = False
+    """Leave the bias out of the penalty and the limit."""
+
+    def __post_init__(self) -> None:
+        require(self.norm_limit is None or self.norm_limit > 0, "norm_limit must be positive.")
+
+
+@dataclass(frozen=True)
+class Training:
+    """How one stage trains."""
+
+    objective: Literal["standard", "adversarial", "certified", "trades"] = "adversarial"
+    epochs: int | None = None
+    """None: as many as it takes to make `min_steps` steps, and at least `min_epochs`."""
+    min_steps: int = 600
+    min_epochs: int = 10
+    batch_size: int = 128
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: float = 0.003
+    schedule: Literal["cosine", "constant", "inverse", "inverse_sqrt"] = "cosine"
+    momentum: float = 0.0
+    clip_norm: float | None = None
+    ramp: float = 0.0
+    """The share of the steps over which the threat grows from nothing to its full size."""
+    clean_weight: float = 0.0
+    """The share of the clean loss in an adversarial or certified objective."""
+    trades_weight: float = 6.0
+    lam: float = 0.0
+    """The weight of the penalty: lam · ‖w‖² by default."""
+    class_weight: Literal["none", "balanced"] = "none"
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "min_steps", "min_epochs", "batch_size", "learning_rate"):
+            value = getattr(self, name)
+            require(value is None or value > 0, f"{name} must be positive, not {value}.")
+        for name in ("ramp", "clean_weight", "momentum"):
+            require(0 <= getattr(self, name) <= 1, f"{name} must lie between 0 and 1.")
+        require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be positive.")
+        require(min(self.lam, self.trades_weight) >= 0, "lam and trades_weight cannot be negative.")
+
+    def epochs_for(self, rows: int) -> int:
+        batches = -(-rows // self.batch_size)
+        return self.epochs or max(self.min_epochs, -(-self.min_steps // batches))
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Gradient training of the model's unfrozen parameters, in place.
+
+    The objective is the mean over tasks of each task's mean loss, plus `penalty()`. Several tasks
+    need a `robust_transfer.nn.MultiTask` model; one task may have any module.
+    """
+
+    name: str
+    model: nn.Module
+    tasks: Sequence[Task]
+    training: Training
+    penalty: Callable[[], Tensor] | None = None
+    proximal: Callable[[float], None] | None = None
+    """Called without gradients after each step, with that step's size."""
+    proximal_penalty: Callable[[], Tensor] | None = None
+    """A penalty that `proximal` takes care of: it is reported, but not differentiated."""
+    order: Tensor | None = None
+    """A fixed order of the rows for every epoch, in place of shuffling."""
+    sequential: bool = False
+    """Too small or too serial to share among devices."""
+
+
+@dataclass(frozen=True, eq=False)
+class SolverStage:
+    """A solver that updates the model in place and needs no batches or autograd from the host."""
+
+    name: str
+    model: nn.Module
+    tasks: Sequence[Task]
+    step: Callable[[], tuple[float, bool]]
+    """Advance once. Returns the objective, and whether the solver has converged."""
+    max_steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A finished stage."""
+
+    stage: Stage | SolverStage
+    objective: float
+    """The regularised objective at the final model, on all of the stage's rows."""
+    steps: int
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """The configured parts that an algorithm builds with."""
+
+    threat: Threat
+    attack: Attack
+    loss: Loss
+    representation: Representation
+    regularizer: Regularizer
+    head: Head = field(default_factory=Head)
+    auxiliary: tuple[Any, ...] = ()
+
+
+class Fit(Protocol):
+    """The host's trainer, at one path of a run such as `pretrain` or `adapt/fold-2`."""
+
+    @property
+    def setup(self) -> Setup: ...
+
+    def __call__(self, stage: Stage | SolverStage) -> Fitted:
+        """Train a stage. Its random stream and checkpoint follow from the path and its name."""
+
+    def at(self, label: str) -> "Fit":
+        """A trainer further down the path, for side fits such as folds. They log no curves."""
+
+    def generator(self, label: str) -> torch.Generator:
+        """A random stream that depends on the seed, the path and the label alone."""
+
+    def body(self, tasks: Sequence[Task]) -> nn.Sequential:
+        """A fresh representation, behind a normalising layer fitted on these tasks if it asks."""
+
+    def record(self, facts: Mapping[str, Any]) -> None:
+        """Log JSON values that the algorithm settled on. Bounds can read them."""
+
+    def warn(self, message: str) -> None:
+        """Add a warning to the run's result."""
+
+
+class Algorithm(Protocol):
+    """A transfer algorithm. It has no training loop: it describes stages and calls `fit`.
+
+    Optional: `baselines(sources, setup)` returns default baselines as labelled config overrides;
+    `check(sources, target_train, setup)` raises InputError before anything trains.
+    """
+
+    def pretrain(self, sources: Sequence[Task], fit: Fit) -> Any:
+        """Learn from the sources. It never sees the target."""
+
+    def adapt(self, transferred: Any, target_train: Task, fit: Fit) -> nn.Module:
+        """The target's model, on raw inputs. It leaves `transferred` unchanged."""

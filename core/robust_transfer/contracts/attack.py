@@ -1,0 +1,79 @@
+"""Attacks, and the problem that the host hands to one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts.data import TaskKind
+from robust_transfer.contracts.loss import Scoring
+from robust_transfer.contracts.threat import Threat
+
+
+@dataclass(frozen=True)
+class AttackSetting:
+    """What is known about a search before any input is seen."""
+
+    threat: Threat
+    kind: TaskKind
+    linear: bool
+    """Whether the model is an affine function of its input."""
+    seeks_errors: bool = False
+    """Whether any wrong prediction settles a row, as opposed to a search for the highest loss."""
+
+
+@dataclass(frozen=True, eq=False)
+class AttackProblem:
+    """Rows to attack. Every method takes one candidate for each row, in the order of `x`."""
+
+    x: Tensor
+    y: Tensor
+    threat: Threat
+    generator: torch.Generator
+    scoring: Scoring
+    _forward: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
+    _rows: Tensor = field(repr=False)
+
+    @property
+    def seeks_errors(self) -> bool:
+        """True when any wrong prediction settles a row. `loss` is then minus the margin."""
+        return self.scoring.loss is None
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """The model's outputs, (rows, K). K is 1 for regression and for a single logit."""
+        return self._forward(x, self._rows)
+
+    def loss(self, x: Tensor) -> Tensor:
+        """What to maximise, (rows,). Its gradient points uphill even where the loss is flat."""
+        outputs = self.outputs(x)
+        guide = getattr(self.scoring.loss, "guide", None)
+        if guide is None or not outputs.requires_grad:
+            return self.scoring.losses(outputs, self.y)
+        uphill: Tensor = guide(self.scoring.scores(outputs, self.y), self.scoring.kind)
+        return self.scoring.losses(outputs.detach(), self.y) + (uphill - uphill.detach())
+
+    def margins(self, x: Tensor) -> Tensor:
+        """One margin for each way to be wrong, (rows, J): a rival class, too low, too high."""
+        return self.scoring.margins(self.outputs(x), self.y)
+
+    def margin(self, x: Tensor) -> Tensor:
+        """The smallest margin, (rows,). A row is wrong when it is negative."""
+        return self.margins(x).amin(dim=1)
+
+    def select(self, rows: Tensor | slice) -> Self:
+        """The problem for some rows, given as a mask or as indices, which may repeat."""
+        return replace(self, x=self.x[rows], y=self.y[rows], _rows=self._rows[rows])
+
+
+class Attack(Protocol):
+    """A search of the threat's set for a high loss.
+
+    Optional: `supports(setting)` returns True, or else False or the reason why not;
+    `advice(setting)` returns warnings about the attack's own settings; `stages(setting)` returns
+    attacks for an evaluation to run in its place, each on the rows that are still undecided.
+    """
+
+    def perturb(self, problem: AttackProblem) -> Tensor:
+        """The worst allowed point found for each row, shaped like `problem.x`."""

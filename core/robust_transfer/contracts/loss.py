@@ -1,0 +1,122 @@
+"""Losses, and the scores of a prediction that they act on."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts.data import TaskKind
+
+
+@dataclass(frozen=True)
+class LossConstants:
+    """Constants of a loss as a function of the model's outputs. None: it has no such constant."""
+
+    lipschitz: float | None = None
+    smoothness: float | None = None
+    bound: float | None = None
+    convex: bool = False
+    decreasing: bool = False
+    """Whether a larger margin never costs more."""
+
+
+class Loss(Protocol):
+    """A per-example loss of scores (rows, J): margins over each wrong class, or one residual.
+
+    Optional: `kinds`, the task kinds it serves; `worst(lower, upper, kind)`, its largest value
+    over a box of scores, which certificates need unless it is decreasing; `guide(scores, kind)`,
+    a function that ranks scores in the same order but is never flat, whose gradient attacks follow.
+    """
+
+    def value(self, scores: Tensor, kind: TaskKind) -> Tensor:
+        """The loss of each row, (rows,)."""
+
+    def constants(self, reach: float, kind: TaskKind, outputs: int = 1) -> LossConstants:
+        """The constants while no score exceeds `reach` in size, which may be infinite."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How outputs (rows, K) are judged against labels (rows,)."""
+
+    kind: TaskKind
+    loss: Loss | None = None
+    tolerance: float | None = None
+    """In regression, a miss by more than this is an error."""
+
+    @property
+    def has_errors(self) -> bool:
+        return self.kind != "regression" or self.tolerance is not None
+
+    def scores(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Margins over each wrong class (rows, J), or residuals (rows, 1)."""
+        if self.kind == "regression":
+            return outputs - y[:, None]
+        if self.kind == "binary":
+            return outputs * (2 * y[:, None] - 1)
+        return outputs.gather(1, y[:, None]) - outputs.gather(1, _rivals(y, outputs.shape[1]))
+
+    def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Affine functions of the outputs (rows, J) that are all positive when a row is right."""
+        scores = self.scores(outputs, y)
+        if self.kind == "regression":
+            return (self.tolerance or 0.0) + torch.cat([scores, -scores], dim=1)
+        return scores
+
+    def wrong(self, margin: Tensor) -> Tensor:
+        """Which smallest margins are errors. NaN is one, and so is a tie between classes."""
+        return ~(margin >= 0) if self.kind == "regression" else ~(margin > 0)
+
+    def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Each row's loss, or minus its smallest margin when no loss is set."""
+        if self.loss is None:
+            return -self.margins(outputs, y).amin(dim=1)
+        return self.loss.value(self.scores(outputs, y), self.kind)
+
+    @property
+    def two_sided(self) -> bool:
+        """Whether the worst loss needs upper bounds on the scores as well as lower ones."""
+        if self.kind == "regression":
+            return True
+        return self.loss is not None and not self.loss.constants(torch.inf, self.kind).decreasing
+
+    def specification(self, y: Tensor, outputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Matrix (rows, J, K) and offset (rows, J) of the scores, then of their negatives.
+
+        The negatives are there only when the scoring is two-sided.
+        """
+        if self.kind == "multiclass":
+            identity = torch.eye(outputs, dtype=dtype, device=y.device)
+            matrix = identity[y][:, None] - identity[_rivals(y, outputs)]
+        else:
+            sign = 2 * y - 1 if self.kind == "binary" else torch.ones_like(y)
+            matrix = sign.to(dtype)[:, None, None]
+        offset = matrix.new_zeros(matrix.shape[:2])
+        if self.kind == "regression":
+            offset = -y.to(dtype)[:, None]
+        if self.two_sided:
+            return torch.cat([matrix, -matrix], dim=1), torch.cat([offset, -offset], dim=1)
+        return matrix, offset
+
+    def worst_margin(self, lower: Tensor) -> Tensor:
+        """The smallest margin (rows,) that lower bounds on the specification allow."""
+        if self.kind == "regression":
+            return (self.tolerance or 0.0) + lower.amin(dim=1)
+        return (lower.chunk(2, dim=1)[0] if self.two_sided else lower).amin(dim=1)
+
+    def worst_losses(self, lower: Tensor) -> Tensor | None:
+        """The largest loss (rows,) that lower bounds on the specification allow, if known."""
+        if self.loss is None:
+            return None
+        if not self.two_sided:
+            return self.loss.value(lower, self.kind)
+        low, negated_high = lower.chunk(2, dim=1)
+        worst = getattr(self.loss, "worst", None)
+        return worst(low, -negated_high, self.kind) if worst else None
+
+
+def _rivals(y: Tensor, classes: int) -> Tensor:
+    """For each row, the indices of the wrong classes in order: (rows, classes - 1)."""
+    slots = torch.arange(classes - 1, device=y.device)
+    return slots + (slots >= y[:, None])

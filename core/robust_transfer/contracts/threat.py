@@ -1,0 +1,76 @@
+"""Threats. Two methods are required; each further ability unlocks attacks or certifiers."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+
+class Threat(Protocol):
+    """The set of allowed changes to an input, the input itself included.
+
+    Optional: `check(x)` raises InputError for inputs that the threat does not fit;
+    `for_tasks(tasks)` returns the threat with any settings that depend on the data filled in;
+    `describe()` says in a few words what it allows.
+    """
+
+    def contains(self, x: Tensor, candidate: Tensor) -> Tensor:
+        """Whether each row of `candidate` is allowed for that row of `x`: (rows,) booleans."""
+
+    def sample(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """A random allowed point for each row."""
+
+
+@runtime_checkable
+class Projectable(Protocol):
+    """A threat that gradient attacks can search."""
+
+    def project(self, x: Tensor, candidate: Tensor) -> Tensor:
+        """The allowed point nearest to each candidate."""
+
+    def ascent(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """A steep step from `point`, as long as the set's radius."""
+
+
+@runtime_checkable
+class Supported(Protocol):
+    """A threat over which linear functions are maximised exactly."""
+
+    def extreme(self, x: Tensor, direction: Tensor) -> Tensor:
+        """The allowed point that lies furthest along each row's direction (shaped like x)."""
+
+    def support(self, x: Tensor, directions: Tensor) -> Tensor:
+        """The largest direction · (x' − x), (rows, J), for directions (rows, J, features)."""
+
+
+@dataclass(frozen=True)
+class Ball:
+    """Changes d with ‖d / radii‖ ≤ 1 in the given norm. `radii` broadcasts against one input."""
+
+    norm: float
+    radii: Tensor
+
+
+@runtime_checkable
+class Enclosed(Protocol):
+    """A threat that interval bounds can certify. An optional `ball(x) -> Ball` tightens them."""
+
+    def enclosure(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Lower and upper corners of a box that holds the set."""
+
+
+@runtime_checkable
+class Scalable(Protocol):
+    """A threat that training can grow gradually."""
+
+    def scaled(self, factor: float) -> Threat:
+        """The same threat with its budget multiplied."""
+
+
+@runtime_checkable
+class Covered(Protocol):
+    """A threat whose size the first paper's bounds can use."""
+
+    def log_covering_number(self, dimension: int, scale: float) -> float:
+        """An upper bound on the log of how many Euclidean balls of radius `scale` cover the set."""

@@ -1,0 +1,40 @@
+"""The errors that a user can put right, and helpers that word them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake in a config, a file or an argument. The command line prints it and exits 2."""
+
+
+class PluginError(InputError):
+    """A plugin broke its contract. The message names it."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `InputError(message)` unless the condition holds."""
+    if not condition:
+        raise InputError(message)
+
+
+def choices(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or else lists them."""
+    names = list(known)
+    by_folded = {name.casefold(): name for name in names}
+    nearest = difflib.get_close_matches(wrong.casefold(), by_folded, n=3)
+    if nearest:
+        return f"Did you mean {' or '.join(repr(by_folded[name]) for name in nearest)}?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def require_format(found: object, newest: int, what: str) -> None:
+    """Refuse something stored by a later release, or with no format number."""
+    require(isinstance(found, int), f"{what} has no format number, so it is damaged or foreign.")
+    require(
+        isinstance(found, int) and found <= newest,
+        f"{what} has format {found}, but this release reads up to format {newest}. "
+        "Upgrade robust-transfer.",
+    )

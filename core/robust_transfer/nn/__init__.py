@@ -1,0 +1,25 @@
+"""Layers that can be stored as a graph and certified, and the functions that walk them."""
+
+from robust_transfer.nn.graph import UnknownLayer, chain, is_affine, unknown_layers
+from robust_transfer.nn.interval import Box, enclose, interval_lower_bounds
+from robust_transfer.nn.layers import Frozen, Normalize, Opaque, Sum
+from robust_transfer.nn.multitask import MultiTask
+from robust_transfer.nn.norms import limit_layer_norms, lipschitz_bound, operator_norm
+
+__all__ = [
+    "Box",
+    "Frozen",
+    "MultiTask",
+    "Normalize",
+    "Opaque",
+    "Sum",
+    "UnknownLayer",
+    "chain",
+    "enclose",
+    "interval_lower_bounds",
+    "is_affine",
+    "limit_layer_norms",
+    "lipschitz_bound",
+    "operator_norm",
+    "unknown_layers",
+]

@@ -1,0 +1,104 @@
+"""A shared body with one linear head for each task."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.contracts import Head, Regularizer, Task
+from robust_transfer.errors import PluginError
+
+
+def group_tasks(tasks: Sequence[Task]) -> list[list[int]]:
+    """Indices of the tasks, grouped by kind and number of outputs, so that nothing is padded."""
+    groups: dict[tuple[str, int], list[int]] = {}
+    for index, task in enumerate(tasks):
+        groups.setdefault((task.kind, task.outputs), []).append(index)
+    return list(groups.values())
+
+
+class Heads(nn.Module):
+    """Heads of one size, (tasks, outputs, features + 1), with the bias last.
+
+    Regression heads are parametrised in units of their labels' spread around their mean, so one
+    learning rate suits labels of any size. `matrix()` always gives the true weights.
+    """
+
+    unit: Tensor
+    start: Tensor
+
+    def __init__(self, tasks: Sequence[Task], features: int) -> None:
+        super().__init__()
+        shape = (len(tasks), tasks[0].outputs, features + 1)
+        self.free = nn.Parameter(torch.zeros(shape))
+        self.register_buffer("unit", torch.ones(len(tasks), 1, 1))
+        self.register_buffer("start", torch.zeros(shape))
+        for index, task in enumerate(tasks):
+            if task.kind == "regression":
+                self.unit[index] = float(task.y.std(correction=0)) or 1.0
+                self.start[index, :, -1] = task.y.mean()
+
+    def matrix(self) -> Tensor:
+        return self.start + self.unit * self.free
+
+    def forward(self, features: Tensor, task: Tensor) -> Tensor:
+        """Outputs (rows, K) of each row's own task."""
+        matrix = self.matrix()
+        if len(matrix) == 1:
+            return nn.functional.linear(features, matrix[0, :, :-1], matrix[0, :, -1])
+        chosen = matrix.index_select(0, task)
+        return (chosen[..., :-1] * features[:, None]).sum(2) + chosen[..., -1]
+
+
+class MultiTask(nn.Module):
+    """f_t ∘ h for every task t. `groups[g]` lists the tasks that `heads[g]` serves."""
+
+    def __init__(self, body: nn.Module, tasks: Sequence[Task], head: Head) -> None:
+        super().__init__()
+        self.body, self.head = body, head
+        self.groups = group_tasks(tasks)
+        x = tasks[0].inputs(slice(2))
+        with torch.no_grad():
+            features = body.eval()(x)
+        if features.ndim != 2:
+            raise PluginError(
+                f"A representation must return (rows, features), not {tuple(features.shape)}."
+            )
+        self.heads = nn.ModuleList(
+            Heads([tasks[index] for index in group], features.shape[1]) for group in self.groups
+        ).to(x.dtype)
+        if any(parameter.requires_grad for parameter in body.parameters()):
+            for heads in self.all_heads():  # zero heads would send the body no gradient
+                nn.init.normal_(heads.free, std=0.5 * features.shape[1] ** -0.5)
+        self.limit_heads()
+
+    def all_heads(self) -> list[Heads]:
+        return [heads for heads in self.heads if isinstance(heads, Heads)]
+
+    def _counted(self, matrix: Tensor) -> Tensor:
+        return matrix[..., :-1] if self.head.free_bias else matrix
+
+    def penalty(self, regularizer: Regularizer) -> Tensor:
+        """The mean over tasks of the penalty on the task's head."""
+        weights = (self._counted(heads.matrix()).flatten(1) for heads in self.all_heads())
+        return torch.cat([regularizer.value(w) for w in weights]).mean()
+
+    @torch.no_grad()
+    def limit_heads(self) -> None:
+        """Project each task's head onto the ball of the norm limit, if there is one."""
+        if self.head.norm_limit is None:
+            return
+        for heads in self.all_heads():
+            matrix = heads.matrix()
+            counted = self._counted(matrix)
+            counted *= (self.head.norm_limit / counted.norm(dim=(1, 2), keepdim=True)).clamp(max=1)
+            heads.free.copy_((matrix - heads.start) / heads.unit)
+
+    def task_model(self, index: int) -> nn.Sequential:
+        """One task's predictor: this very body, then a copy of the task's head."""
+        group = next(g for g, members in enumerate(self.groups) if index in members)
+        matrix = self.all_heads()[group].matrix()[self.groups[group].index(index)].detach()
+        linear = nn.Linear(matrix.shape[1] - 1, matrix.shape[0], device="meta")
+        linear.weight = nn.Parameter(matrix[:, :-1].clone())
+        linear.bias = nn.Parameter(matrix[:, -1].clone())
+        return nn.Sequential(self.body, linear)
