@@ -1,0 +1,88 @@
+"""One evaluation: clean outputs, then certificates, then attacks, each checking the other."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.attacking import at_rest
+from robust_transfer.contracts import Attack, Certifier, Loss, Scoring, Task, Threat
+from robust_transfer.evaluation.diagnostics import diagnose
+from robust_transfer.evaluation.proofs import audit, prove, usable
+from robust_transfer.evaluation.report import Report
+from robust_transfer.evaluation.search import Search
+from robust_transfer.evaluation.subject import Subject
+from robust_transfer.randomness import isolated
+from robust_transfer.registry import Registry
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How to evaluate."""
+
+    threat: Threat
+    attacks: Sequence[Attack]
+    certifiers: Sequence[Certifier]
+    registry: Registry
+    loss: Loss | None = None
+    tolerance: float | None = None
+    batch_size: int = 256
+    seed: int = 0
+    seek_errors: bool = True
+    """False skips the search for errors: only the search for a high loss runs."""
+
+
+def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
+    """Evaluate the model on the task. The model and the global random state stay as they were."""
+    with torch.inference_mode(False), isolated(plan.seed, "assess"), at_rest(model):
+        tolerance = plan.tolerance if task.kind == "regression" else None
+        scoring = Scoring(task.kind, plan.loss, tolerance)
+        return _assess(Subject(model, task, plan.threat, scoring, plan.batch_size), plan)
+
+
+def _assess(subject: Subject, plan: Plan) -> Report:
+    scoring = subject.scoring
+    clean = subject.clean_outputs()
+    certifiers, warnings = usable(plan.certifiers, subject, plan.registry)
+    proofs = prove(subject, certifiers, clean) if certifiers else None
+    certified = proofs.certified if proofs else torch.zeros(len(clean), dtype=torch.bool)
+
+    search = Search(subject, clean, plan.registry, plan.seed)
+    losses = {}
+    if scoring.loss is not None:
+        losses["clean"] = search.loss.clone()
+        search.raise_losses(plan.attacks)
+    if scoring.has_errors and plan.seek_errors:
+        search.find_errors(plan.attacks, certified)
+    if scoring.loss is not None and plan.attacks:
+        losses["attacked"] = search.loss
+
+    if proofs:
+        audit(subject, proofs, search.adversarial)
+        certified = certified & ~search.broken & scoring.has_errors
+        worst = scoring.worst_losses(proofs.lower)
+        if worst is not None and worst.isfinite().all():
+            losses["certified"] = worst.maximum(search.loss.double())  # equal but for rounding
+
+    def rate(flags: Tensor, computed: object = True) -> float | None:
+        return int(flags.sum()) / len(flags) if scoring.has_errors and computed else None
+
+    means = {name: float(values.double().mean()) for name, values in losses.items()}
+    return Report(
+        clean_error=rate(search.wrong),
+        attacked_error=rate(search.broken, plan.attacks),
+        certified_error=rate(~certified, proofs),
+        clean_loss=means.get("clean"),
+        attacked_loss=means.get("attacked"),
+        certified_loss=means.get("certified"),
+        adversarial=search.adversarial,
+        certified=certified,
+        wrong=search.wrong,
+        broken=search.broken,
+        outputs=clean,
+        losses=losses,
+        attacks=tuple(search.records),
+        certifiers=proofs.names if proofs else (),
+        warnings=tuple(dict.fromkeys([*warnings, *search.warnings, *diagnose(subject, clean)])),
+    )

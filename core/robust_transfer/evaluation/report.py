@@ -1,0 +1,65 @@
+"""What an evaluation found."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from robust_transfer.theory.holdout import clopper_pearson_lower, clopper_pearson_upper
+
+
+@dataclass(frozen=True)
+class AttackRecord:
+    """One attack's share of the search for errors."""
+
+    name: str
+    rows: int
+    successes: int
+    """Rows that were right until this attack."""
+    forward_passes: int
+    gradient_passes: int
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """Rates over the rows, then one entry a row. What could not be computed is None."""
+
+    clean_error: float | None
+    attacked_error: float | None
+    certified_error: float | None
+    """The share of rows not proved robust. None when no certifier applies."""
+    clean_loss: float | None
+    attacked_loss: float | None
+    certified_loss: float | None
+    adversarial: Tensor = field(repr=False)
+    """The worst input found for each row."""
+    certified: Tensor = field(repr=False)
+    wrong: Tensor = field(repr=False)
+    """Wrong without any attack."""
+    broken: Tensor = field(repr=False)
+    """Wrong at `adversarial`. It includes `wrong`."""
+    outputs: Tensor = field(repr=False)
+    """(rows, K) at the clean inputs."""
+    losses: dict[str, Tensor] = field(repr=False)
+    """Each row's `clean`, `attacked` and `certified` loss, where computed."""
+    attacks: tuple[AttackRecord, ...] = ()
+    certifiers: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def bracket(self, delta: float = 0.05) -> tuple[float, float] | None:
+        """Ends that hold the true robust error with probability 1 − delta, delta / 2 a side.
+
+        It is valid when the rows are independent and played no part in choosing the model.
+        """
+        if self.clean_error is None:
+            return None
+        rows = len(self.broken)
+        return (
+            clopper_pearson_lower(errors=int(self.broken.sum()), rows=rows, delta=delta / 2),
+            clopper_pearson_upper(errors=int((~self.certified).sum()), rows=rows, delta=delta / 2),
+        )
+
+    def metrics(self) -> dict[str, float]:
+        """The rates that were computed, by name."""
+        names = (f"{a}_{b}" for b in ("error", "loss") for a in ("clean", "attacked", "certified"))
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
