@@ -1,0 +1,71 @@
+"""scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, 1998), as two-way splits."""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import torch
+
+from robust_transfer.contracts import Task, Tasks
+from robust_transfer.errors import require
+
+
+@dataclass(frozen=True)
+class Digits:
+    """8×8 digits in [0, 1]. Each task asks which of two groups of digits an image belongs to."""
+
+    sources: int = 32
+    source_size: int = 1200
+    """Images that every source labels. The target never sees them."""
+    train_size: int = 40
+    validation_size: int = 0
+    target: tuple[int, ...] | None = None
+    """The digits of the target's positive class. None: five, drawn with the seed."""
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.sources <= 125, "sources must be 0 to 125: there are only 126 even splits."
+        )
+        require(
+            min(self.source_size, self.train_size) > 1, "source_size and train_size must exceed 1."
+        )
+        require(self.validation_size >= 0, "validation_size cannot be negative.")
+        require(
+            self.target is None or (self.target and set(self.target) < set(range(10))),
+            "target must list some, but not all, of the digits 0 to 9.",
+        )
+
+    def load(self, generator: torch.Generator) -> Tasks:
+        from sklearn.datasets import load_digits  # slow to import
+
+        images, labels = load_digits(return_X_y=True)
+        x, digit = torch.tensor(images).float().view(-1, 1, 8, 8) / 16, torch.tensor(labels)
+        sizes = [self.source_size, self.train_size, self.validation_size]
+        require(
+            sum(sizes) < len(x), f"data: the sizes leave none of the {len(x):,} images for testing."
+        )
+        order = torch.randperm(len(x), generator=generator)
+        shared, train, validation, test = order.split([*sizes, len(x) - sum(sizes)])
+
+        # Every group holds the digit 0, so no two are the same split seen from opposite sides.
+        splits = [frozenset((0, *others)) for others in combinations(range(1, 10), 4)]
+        splits = [splits[index] for index in torch.randperm(len(splits), generator=generator)]
+        target = frozenset(self.target or splits[0])
+        others = [split for split in splits if target not in (split, frozenset(range(10)) - split)]
+
+        def task(group: frozenset[int], inputs: torch.Tensor, rows: torch.Tensor) -> Task:
+            names = [
+                "".join(str(d) for d in range(10) if (d in group) == side) for side in (False, True)
+            ]
+            y = torch.isin(digit[rows], torch.tensor(sorted(group))).long()
+            return Task(f"{names[1]}-vs-{names[0]}", inputs, y, tuple(names))
+
+        pool = x[shared]
+        return Tasks(
+            sources=tuple(task(group, pool, shared) for group in others[: self.sources]),
+            train=task(target, x[train], train),
+            test=task(target, x[test], test),
+            validation=task(target, x[validation], validation) if len(validation) else None,
+        )
+
+
+OFFERS = {"digits": Digits}

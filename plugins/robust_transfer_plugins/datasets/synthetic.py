@@ -1,0 +1,99 @@
+"""Tasks that share a known linear representation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import Task, Tasks
+from robust_transfer.errors import require
+
+
+@dataclass(frozen=True, eq=False)
+class LinearTruth:
+    """x ~ N(0, I / d), and a task's signal is √d · head @ basis @ x, a standard normal."""
+
+    basis: Tensor
+    """(k, d), with orthonormal rows."""
+    source_heads: Tensor
+    """(tasks, outputs, k), with rows of length 1."""
+    target_head: Tensor
+    """(outputs, k)."""
+    settings: "Synthetic"
+
+    def draw(self, name: str, head: Tensor, rows: int, generator: torch.Generator) -> Task:
+        """Fresh rows of the task with this head."""
+        settings = self.settings
+        z = torch.randn(rows, settings.dimension, generator=generator)
+        signal = z @ self.basis.T @ head.T
+        noisy = signal + settings.noise * torch.randn(signal.shape, generator=generator)
+        x = z / settings.dimension**0.5
+        if settings.kind == "regression":
+            return Task(name, x, noisy[:, 0], None)
+        y = (noisy[:, 0] > 0).long() if settings.kind == "binary" else noisy.argmax(dim=1)
+        return Task(name, x, y, tuple(map(str, range(max(2, len(head))))))
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Gaussian inputs of length about 1, labelled through a shared subspace and a head a task."""
+
+    kind: Literal["binary", "multiclass", "regression"] = "binary"
+    classes: int = 3
+    """For `multiclass`."""
+    dimension: int = 20
+    features: int = 3
+    sources: int = 8
+    source_size: int = 200
+    train_size: int = 40
+    validation_size: int = 0
+    test_size: int = 1000
+    noise: float = 0.1
+    """The deviation of the noise added to the signal."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.features <= self.dimension, "features must be between 1 and dimension.")
+        require(self.classes > 2, "classes must exceed 2; for two use kind: binary.")
+        require(
+            min(self.source_size, self.train_size, self.test_size) > 0, "Sizes must be positive."
+        )
+        require(
+            min(self.sources, self.validation_size, self.noise) >= 0, "Nothing may be negative."
+        )
+
+    def load(self, generator: torch.Generator) -> Tasks:
+        # A stream for each part: changing one size leaves the other parts' rows as they were.
+        seeds = torch.randint(2**62, (6,), generator=generator).tolist()
+        world, heads, source, train, validation, test = (
+            torch.Generator().manual_seed(s) for s in seeds
+        )
+        outputs = self.classes if self.kind == "multiclass" else 1
+
+        def head(stream: torch.Generator) -> Tensor:
+            return torch.nn.functional.normalize(
+                torch.randn(outputs, self.features, generator=stream)
+            )
+
+        basis = torch.linalg.qr(torch.randn(self.dimension, self.features, generator=world)).Q.T
+        drawn = [head(heads) for _ in range(self.sources)]
+        stacked = torch.stack(drawn) if drawn else torch.empty(0, outputs, self.features)
+        truth = LinearTruth(basis, stacked, head(world), self)
+
+        def target(rows: int, stream: torch.Generator) -> Task:
+            return truth.draw("target", truth.target_head, rows, stream)
+
+        def sources(rows: int) -> tuple[Task, ...]:
+            return tuple(truth.draw(f"source-{i}", h, rows, source) for i, h in enumerate(drawn))
+
+        return Tasks(
+            sources=sources(self.source_size),
+            train=target(self.train_size, train),
+            test=target(self.test_size, test),
+            validation=target(self.validation_size, validation) if self.validation_size else None,
+            source_tests=sources(self.source_size),
+            truth=truth,
+        )
+
+
+OFFERS = {"synthetic": Synthetic}

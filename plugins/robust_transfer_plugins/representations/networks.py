@@ -1,0 +1,124 @@
+"""ReLU networks, built only from layers that can be stored and certified."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import nn
+
+from robust_transfer.errors import require
+from robust_transfer.nn import Sum, limit_layer_norms, lipschitz_bound
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    features: int = 64
+    normalize: bool = True
+    batch_norm: bool = False
+    norm_limit: float | None = None
+    """A limit on the operator norm of every layer."""
+
+    def __post_init__(self) -> None:
+        sizes = (self.features, *getattr(self, "hidden", ()), *getattr(self, "channels", ()))
+        require(min(sizes) > 0, "Layer sizes must be positive.")
+        require(self.norm_limit is None or self.norm_limit > 0, "norm_limit must be positive.")
+        require(
+            not (self.batch_norm and self.norm_limit),
+            "batch_norm rescales every layer, which would undo norm_limit. Choose one.",
+        )
+
+    def constrain(self, module: nn.Module) -> None:
+        if self.norm_limit is not None:
+            limit_layer_norms(module, self.norm_limit)
+
+    def lipschitz(self, module: nn.Module) -> float | None:
+        return None if self.norm_limit is None else lipschitz_bound(module, self.norm_limit)
+
+    def _dense(self, inputs: int, outputs: int) -> list[nn.Module]:
+        norm = [nn.BatchNorm1d(outputs)] if self.batch_norm else []
+        return [nn.Linear(inputs, outputs), *norm, nn.ReLU()]
+
+    def _conv(self, inputs: int, outputs: int, stride: int, kernel: int = 3) -> list[nn.Module]:
+        norm = [nn.BatchNorm2d(outputs)] if self.batch_norm else []
+        return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), *norm]
+
+
+def _as_image(shape: tuple[int, ...]) -> tuple[list[nn.Module], tuple[int, ...]]:
+    """Layers that give a grey image its channel axis, and the shape after them."""
+    require(
+        len(shape) in (2, 3),
+        f"A convolutional representation needs images (channels, height, width), but each input "
+        f"has shape {shape}. Use representation=mlp.",
+    )
+    return ([nn.Unflatten(1, (1, shape[0]))], (1, *shape)) if len(shape) == 2 else ([], shape)
+
+
+@dataclass(frozen=True)
+class MLP(Network):
+    """Fully connected layers."""
+
+    hidden: tuple[int, ...] = (64,)
+
+    def build(self, shape: tuple[int, ...]) -> nn.Module:
+        sizes = (math.prod(shape), *self.hidden, self.features)
+        return nn.Sequential(
+            nn.Flatten(), *(m for pair in pairwise(sizes) for m in self._dense(*pair))
+        )
+
+
+@dataclass(frozen=True)
+class CNN(Network):
+    """3×3 convolutions, then one fully connected layer."""
+
+    channels: tuple[int, ...] = (16, 32)
+    strides: tuple[int, ...] | None = None
+    """None: halve the image wherever that leaves 4 pixels a side, in the last layers first."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.strides is None
+            or (len(self.strides) == len(self.channels) and min(self.strides) > 0),
+            "strides needs one positive entry for each entry of channels.",
+        )
+
+    def build(self, shape: tuple[int, ...]) -> nn.Module:
+        layers, (inputs, height, width) = _as_image(shape)
+        halvings = int(math.log2(max(min(height, width) / 4, 1)))
+        depth = len(self.channels)
+        strides = self.strides or [2 if depth - index <= halvings else 1 for index in range(depth)]
+        for outputs, stride in zip(self.channels, strides, strict=True):
+            layers += [*self._conv(inputs, outputs, stride), nn.ReLU()]
+            inputs, height, width = outputs, -(-height // stride), -(-width // stride)
+        return nn.Sequential(
+            *layers, nn.Flatten(), *self._dense(inputs * height * width, self.features)
+        )
+
+
+@dataclass(frozen=True)
+class ResNet(Network):
+    """One residual block for each entry of `channels`; all but the first halve the image."""
+
+    channels: tuple[int, ...] = (16, 32)
+
+    def build(self, shape: tuple[int, ...]) -> nn.Module:
+        require(self.channels, "representation.channels cannot be empty.")
+        layers, (colours, height, width) = _as_image(shape)
+        inputs = self.channels[0]
+        layers += [*self._conv(colours, inputs, 1), nn.ReLU()]
+        for index, outputs in enumerate(self.channels):
+            stride = 2 if index else 1
+            residual = [
+                *self._conv(inputs, outputs, stride),
+                nn.ReLU(),
+                *self._conv(outputs, outputs, 1),
+            ]
+            shortcut = self._conv(inputs, outputs, stride, kernel=1) if index else []
+            layers += [Sum(nn.Sequential(*shortcut), nn.Sequential(*residual)), nn.ReLU()]
+            inputs, height, width = outputs, -(-height // stride), -(-width // stride)
+        return nn.Sequential(
+            *layers, nn.Flatten(), *self._dense(inputs * height * width, self.features)
+        )
+
+
+OFFERS = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}

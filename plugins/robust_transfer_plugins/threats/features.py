@@ -1,0 +1,90 @@
+"""Settings that differ by feature: the domain, and each feature's share of a budget."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from robust_transfer import InputError
+from robust_transfer.contracts import Inputs, Tasks
+from robust_transfer.errors import choices, require
+
+Domain = tuple[float, float] | tuple[tuple[float, float], ...] | None
+
+
+def spread(values: Sequence[float], x: Tensor, what: str) -> Tensor:
+    """One value, one a channel or one a feature, as a tensor that broadcasts against x."""
+    return _spread(tuple(values), tuple(x.shape[1:]), x.dtype, x.device, what)
+
+
+@lru_cache(maxsize=64)
+def _spread(
+    values: tuple[float, ...],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    what: str,
+) -> Tensor:
+    with torch.inference_mode(False):
+        tensor = torch.tensor(values, dtype=dtype, device=device)
+        if len(values) in (1, shape[0]):
+            return tensor.view(-1, *[1] * (len(shape) - 1))
+        features = torch.Size(shape).numel()
+        require(
+            len(values) == features,
+            f"threat.{what} has {len(values)} entries for {features} features.",
+        )
+        return tensor.view(shape)
+
+
+def pairs(domain: Domain) -> tuple[tuple[float, float], ...]:
+    if domain is None:
+        return ((-torch.inf, torch.inf),)
+    first = domain[0]
+    return domain if isinstance(first, tuple | list) else ((first, domain[1]),)  # type: ignore[return-value]
+
+
+def domain_box(domain: Domain, x: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = zip(*pairs(domain), strict=True)
+    return spread(low, x, "domain"), spread(high, x, "domain")
+
+
+def check_domain(domain: Domain, x: Tensor) -> None:
+    """Refuse inputs that lie outside the domain by more than rounding."""
+    low, high = domain_box(domain, x)
+    least, most = x.amin(dim=0), x.amax(dim=0)
+    slack = 1e-6 * torch.maximum(least.abs(), most.abs()).clamp_min(1)
+    outside = ((least < low - slack) | (most > high + slack)).flatten()
+    if not outside.any():
+        return
+    if len(pairs(domain)) == 1:
+        what, found, allowed = "The inputs range", (least.min(), most.max()), pairs(domain)[0]
+    else:
+        index = int(outside.nonzero()[0])
+        what, found = f"Feature {index} ranges", (least.flatten()[index], most.flatten()[index])
+        ends = [float(end.expand_as(least).flatten()[index]) for end in (low, high)]
+        allowed = (ends[0], ends[1])
+    raise InputError(
+        f"{what} over [{found[0]:.6g}, {found[1]:.6g}], outside threat.domain "
+        f"[{allowed[0]:g}, {allowed[1]:g}]. Models take raw inputs: "
+        "give the data's own range, or null."
+    )
+
+
+def feature_indices(features: Sequence[str], inputs: Inputs, key: str) -> list[int]:
+    """Positions of features given by name, or by number when they have no names."""
+    names = inputs.names or [str(index) for index in range(torch.Size(inputs.shape).numel())]
+    positions = {name.strip().casefold(): index for index, name in enumerate(names)}
+    for feature in features:
+        known = feature.strip().casefold() in positions
+        require(known, f"threat.{key}: there is no feature {feature!r}. {choices(feature, names)}")
+    return [positions[feature.strip().casefold()] for feature in features]
+
+
+def deviations(tasks: Tasks) -> tuple[Tensor, str]:
+    """Each feature's standard deviation, and the rows that it was taken over."""
+    used = {id(task.x): task for task in tasks.sources or [tasks.train]}.values()
+    rows = torch.cat([task.inputs().flatten(1) for task in used])
+    whose = "source" if tasks.sources else "target's training"
+    return rows.std(dim=0, correction=0).double(), f"the {len(rows):,} {whose} rows"
