@@ -2,12 +2,13 @@
 
 from robust_transfer.nn.graph import UnknownLayer, chain, is_affine, unknown_layers
 from robust_transfer.nn.interval import Box, enclose, interval_lower_bounds
-from robust_transfer.nn.layers import Frozen, Normalize, Opaque, Sum
+from robust_transfer.nn.layers import CustomLeaf, Frozen, Normalize, Opaque, Sum
 from robust_transfer.nn.multitask import MultiTask
 from robust_transfer.nn.norms import limit_layer_norms, lipschitz_bound, operator_norm
 
 __all__ = [
     "Box",
+    "CustomLeaf",
     "Frozen",
     "MultiTask",
     "Normalize",

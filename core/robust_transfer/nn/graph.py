@@ -4,12 +4,13 @@ Layers are matched by their exact type, because a subclass or a hook may compute
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 from torch import nn
 
 from robust_transfer.errors import InputError
-from robust_transfer.nn.layers import Frozen, Normalize, Opaque, Sum
+from robust_transfer.nn.layers import CustomLeaf, Frozen, Normalize, Opaque, Sum
 
 _POOL = ("kernel_size", "stride", "padding", "ceil_mode")
 _BATCH_NORM = ("num_features", "eps", "momentum", "affine", "track_running_stats")
@@ -34,7 +35,27 @@ LEAVES: dict[type[nn.Module], tuple[str, ...]] = {
     Normalize: ("shape",),
 }
 NONLINEAR: set[type[nn.Module]] = {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d}
-_BY_NAME = {leaf.__name__: leaf for leaf in LEAVES}
+
+
+def _own_leaves(base: type[CustomLeaf]) -> Iterator[type[CustomLeaf]]:
+    for leaf in base.__subclasses__():
+        if leaf.__module__.startswith("robust_transfer."):
+            yield leaf
+        yield from _own_leaves(leaf)
+
+
+def _arguments(leaf: type[nn.Module]) -> tuple[str, ...] | None:
+    """A known leaf's constructor arguments."""
+    if issubclass(leaf, CustomLeaf) and leaf in _own_leaves(CustomLeaf):
+        return leaf.arguments
+    return LEAVES.get(leaf)
+
+
+def _leaf_named(name: str) -> type[nn.Module] | None:
+    # Imported late, so that kernel layers may themselves use this package.
+    import_module("robust_transfer.nn.kernels")
+    every = (*LEAVES, *_own_leaves(CustomLeaf))
+    return next((leaf for leaf in every if leaf.__name__ == name), None)
 
 
 class UnknownLayer(InputError):
@@ -69,7 +90,7 @@ def leaves(model: nn.Module) -> Iterator[nn.Module]:
 def _known(layer: nn.Module) -> bool:
     # BatchNorm without running statistics makes a row's output depend on the rest of its batch.
     tracks = getattr(layer, "track_running_stats", True)
-    return type(layer) in LEAVES and not _altered(layer) and tracks
+    return _arguments(type(layer)) is not None and not _altered(layer) and tracks
 
 
 def unknown_layers(model: nn.Module) -> list[str]:
@@ -84,7 +105,8 @@ def unknown_layers(model: nn.Module) -> list[str]:
 
 def is_affine(model: nn.Module) -> bool:
     """Whether the model, in evaluation mode, is certainly an affine function of its input."""
-    return all(_known(layer) and type(layer) not in NONLINEAR for layer in leaves(model))
+    linear = LEAVES.keys() - NONLINEAR
+    return all(_known(layer) and type(layer) in linear for layer in leaves(model))
 
 
 def to_graph(model: nn.Module) -> dict[str, Any]:
@@ -103,9 +125,9 @@ def to_graph(model: nn.Module) -> dict[str, Any]:
                 if layer is not None
             ]
             return {"type": "Sequential", "layers": layers}
-        if type(model) in LEAVES:
-            arguments = {name: getattr(model, name) for name in LEAVES[type(model)]}
-            if "bias" in arguments:
+        if (names := _arguments(type(model))) is not None:
+            arguments = {name: getattr(model, name) for name in names}
+            if isinstance(model, nn.Linear | nn.Conv2d):
                 arguments["bias"] = arguments["bias"] is not None
             return {"type": type(model).__name__, **arguments}
     raise UnknownLayer(f"The layer {type(model).__name__} cannot be stored without a factory.")
@@ -127,9 +149,9 @@ def from_graph(
             for name, layer in node["layers"]:
                 sequence.add_module(name, from_graph(layer, factory))
             return sequence
-        case name if name in _BY_NAME:
-            arguments = {key: node[key] for key in LEAVES[_BY_NAME[name]]}
-            return _BY_NAME[name](
+        case name if leaf := _leaf_named(name):
+            arguments = {key: node[key] for key in _arguments(leaf) or ()}
+            return leaf(
                 **{key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
             )
     raise UnknownLayer(f"The stored layer {node['type']} is unknown. Upgrade robust-transfer.")

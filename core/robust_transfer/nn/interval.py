@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts import Ball, Enclosed, Threat
 from robust_transfer.errors import InputError
 from robust_transfer.nn.graph import UnknownLayer, chain, unknown_layers
-from robust_transfer.nn.layers import Normalize, Sum
+from robust_transfer.nn.layers import CustomLeaf, Normalize, Sum
 
 _RESHAPES = (nn.Identity, nn.Flatten, nn.Unflatten)
 _AVERAGES = (nn.AvgPool2d, nn.AdaptiveAvgPool2d)
@@ -136,6 +136,8 @@ def _step(layer: nn.Module, box: Box) -> Box:
             torch.stack([w * part.centre for w, part in parts]).sum(0),
             torch.stack([w.abs() * part.radius for w, part in parts]).sum(0),
         )
+    if isinstance(layer, CustomLeaf):
+        return Box.between(layer(box.clean), *layer.interval(box.lower, box.upper))
     if isinstance(layer, _AVERAGES):
         return Box(layer(box.clean), layer(box.centre), layer(box.radius).abs())
     raise UnknownLayer(f"Interval bounds have no rule for the layer {type(layer).__name__}.")

@@ -1,12 +1,30 @@
 """The few layers that torch lacks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.contracts import Task
+
+
+class CustomLeaf(nn.Module):
+    """A nonlinear layer of this package that brings its own rules for storage and bounds.
+
+    Subclasses defined elsewhere stay unknown, since a stored model could not find them again.
+    """
+
+    arguments: ClassVar[tuple[str, ...]] = ()
+    """The constructor's arguments, which are also attributes and are JSON values."""
+
+    def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+        """Bounds on the output, for every input between the bounds given."""
+        raise NotImplementedError
+
+    def lipschitz(self) -> float | None:
+        """A Euclidean Lipschitz constant, if one is known."""
+        return None
 
 
 class Normalize(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.nn.graph import UnknownLayer, chain, leaves, unknown_layers
-from robust_transfer.nn.layers import Normalize, Sum
+from robust_transfer.nn.layers import CustomLeaf, Normalize, Sum
 
 _CONTRACTIONS = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.ReLU, nn.Tanh, nn.Sigmoid)
 
@@ -56,6 +56,8 @@ def _constant(layer: nn.Module, layer_norm: float | None) -> float:
     if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.running_var is not None:
         gain = (layer.running_var + layer.eps).rsqrt() * (layer.weight if layer.affine else 1)
         return float(gain.abs().max())
+    if isinstance(layer, CustomLeaf) and (constant := layer.lipschitz()) is not None:
+        return constant
     whole_map = isinstance(layer, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1, 1))
     if whole_map or isinstance(layer, _CONTRACTIONS):
         return 1.0
