@@ -36,6 +36,17 @@ class Auto:
     """Exact for linear models; otherwise a short search, then a long one on what survives."""
 
     def stages(self, setting: AttackSetting) -> list[Attack]:
+        own = getattr(setting.threat, "attack_stages", None)
+        if own is None:
+            return self._default(setting)
+
+        def default(other: AttackSetting) -> list[Attack]:
+            """A member of a union may have a search of its own too."""
+            return self._default(other) if other.threat is setting.threat else self.stages(other)
+
+        return list(own(setting, default))
+
+    def _default(self, setting: AttackSetting) -> list[Attack]:
         if not isinstance(setting.threat, Projectable):
             return [RandomSearch()]
         if ExactLinear().supports(setting) is True:
