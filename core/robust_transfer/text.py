@@ -1,6 +1,7 @@
-"""Reading a user's text file, whichever editor saved it."""
+"""Users' text: read whichever editor saved it, and written so that it stays text."""
 
 import codecs
+import re
 from pathlib import Path
 
 from robust_transfer.errors import InputError
@@ -12,6 +13,13 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+def csv_safe(text: str) -> str:
+    """A CSV cell that no spreadsheet runs as a formula. Plain numbers, such as -1, are kept."""
+    formula = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@＝＋－＠"))
+    return f"'{text}" if formula and not _NUMBER.fullmatch(text) else text
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:

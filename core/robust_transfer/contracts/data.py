@@ -83,6 +83,10 @@ class Tasks:
     warnings: tuple[str, ...] = ()
     truth: Any = None
     """For synthetic data, the process behind the rows."""
+    notes: tuple[str, ...] = ()
+    """What the dataset inferred or chose, such as the kind of label and the split."""
+    positions: Mapping[str, Tensor] = field(default_factory=dict)
+    """Where the rows of `train`, `validation` and `test` stand in the data, counted from 0."""
 
     @property
     def described_inputs(self) -> Inputs:

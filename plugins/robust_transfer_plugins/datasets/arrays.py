@@ -1,0 +1,270 @@
+"""Arrays in files or in memory."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import Inputs, Tasks
+from robust_transfer.errors import InputError, choices, require
+from robust_transfer_plugins.datasets.array_files import Archive, read_array
+from robust_transfer_plugins.datasets.assembly import Rows
+from robust_transfer_plugins.datasets.labels import MOST_INFERRED_CLASSES, Labelled
+from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
+from robust_transfer_plugins.datasets.splitting import Layout, uses_of
+
+_ROLES = ("x", "y", "task", "split", "group", "time")
+_CHANNELS = (1, 3, 4)
+# How Keras and others name the inputs and labels of a ready-made split.
+_PAIRS = (("x_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_data", "{}_target"), ("{}_images", "{}_labels"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrays(Labelled):
+    """Arrays `x`, `y`, and optionally `task`, `split`, `group` or `time`, one entry a row."""
+
+    path: Path | None = None
+    """An .npz file of those arrays."""
+    keys: Mapping[str, str] | None = None
+    """The file's own names for them, as in {x: images, y: digits}."""
+    x: Path | Any = None
+    """An .npy or IDX file, or from Python a tensor, array or DataFrame. Likewise the next five."""
+    y: Path | Any = None
+    task: Path | Any = None
+    split: Path | Any = None
+    group: Path | Any = None
+    time: Path | Any = None
+    dataset: Any = None
+    """From Python, a torch Dataset of (x, y) or (x, y, task)."""
+    layout: Literal["auto", "channels_first", "channels_last", "as_is"] = "auto"
+    """Images become (channels, height, width). `as_is` keeps any shape."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [value is not None for value in (self.path, self.x, self.dataset)]
+        require(sum(given) == 1, "Give one of path (an .npz file), x with y, or dataset.")
+        for role in self.keys or ():
+            require(role in _ROLES, f"keys has no {role!r}. {choices(role, _ROLES)}")
+
+    def load(self, generator: torch.Generator) -> Tasks:
+        arrays = self._gather()
+        where = f"{self.path}: " if self.path else "data."
+        require("y" in arrays, "data.y is required with data.x.")
+        raw = _inputs(arrays.pop("x"), f"{where}x")
+        layout = _layout(raw.shape, self.layout, f"{where}x")
+        x = _arranged(raw, layout)
+        notes = []
+        if x.shape != raw.shape:
+            notes.append(f"Inputs of shape {raw.shape[1:]} are images of shape {x.shape[1:]}.")
+        if x.dtype == np.uint8:
+            notes.append("x holds bytes, so they are read as pixels: x / 255, in [0, 1].")
+        arrays["y"] = _without_one_hot(arrays["y"])
+        columns = {role: _column(a, len(x), f"{where}{role}") for role, a in arrays.items()}
+        labels, note = self._labels(columns["y"])
+        tasks = Names.of(columns["task"]) if "task" in columns else None
+        plan = self.plan(Rows(labels, tasks, _marks(columns, where), (note, *notes)), generator)
+        names = tuple(map(str, self.x.columns)) if hasattr(self.x, "columns") else None
+        encoding = {
+            "key": (self.keys or {}).get("x", "x"),
+            "layout": layout,
+            "bytes": bool(x.dtype == np.uint8),
+        }
+        inputs = Inputs(x.shape[1:], names, encoding=encoding)
+        return self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
+
+    @staticmethod
+    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        """New rows from an .npy, IDX or .npz file, named by their index."""
+        if path.suffix.casefold() == ".npz":
+            archive = Archive(path)
+            key = archive.keys[0] if len(archive.keys) == 1 else inputs.encoding.get("key", "x")
+            raw = archive[archive.keys[find(key, archive.keys, str(path), "array")]]
+        else:
+            raw = read_array(path)
+        raw = _inputs(raw, str(path))
+        require(
+            raw.dtype != np.uint8 or inputs.encoding.get("bytes", True) or len(inputs.shape) == 3,
+            f"{path} holds bytes, which stand for x / 255, but the model was trained on plain "
+            "numbers. Save it as floats.",
+        )
+        require(
+            raw.dtype == np.uint8 or not inputs.encoding.get("bytes") or raw.max() <= 1,
+            f"{path} has values up to {raw.max():g}, but the model was trained on bytes. "
+            "Save it as uint8, or as floats in [0, 1].",
+        )
+        for layout in (inputs.encoding.get("layout", "as_is"), "as_is", "channels_first"):
+            x = _arranged(raw, layout)
+            if x.shape[1:] == tuple(inputs.shape):
+                return torch.from_numpy(x.copy()), [str(row) for row in range(len(x))]
+        raise InputError(
+            f"{path} has shape {raw.shape}, but the model takes rows of shape "
+            f"{tuple(inputs.shape)}, along a first axis."
+        )
+
+    def _gather(self) -> dict[str, Array]:
+        arrays = {}
+        if self.path is not None:
+            arrays = _from_archive(Archive(self.path), self.keys or {})
+        if self.dataset is not None:
+            arrays = _from_dataset(self.dataset)
+        given = {role: getattr(self, role) for role in _ROLES}
+        return arrays | {r: _array(v, f"data.{r}") for r, v in given.items() if v is not None}
+
+    def _labels(self, y: Array) -> tuple[Names | Array, str]:
+        if y.dtype.kind not in "iuf":
+            return self.interpret(Names.of(y), "y")
+        # An integer type says "classes" unless most of its values are seen only once.
+        most = max(MOST_INFERRED_CLASSES, 0 if y.dtype.kind == "f" else len(y) // 2)
+        return self.interpret(y, "y", most)
+
+
+def _from_archive(archive: Archive, keys: Mapping[str, str]) -> dict[str, Array]:
+    found = {fold(key): key for key in archive.keys}
+    for pair in _PAIRS if "x" not in found and not keys else ():
+        uses = [u for u in ("train", "val", "validation", "test") if pair[0].format(u) in found]
+        if len(uses) > 1 and all(pair[1].format(use) in found for use in uses):
+            x, y = ([archive[found[name.format(use)]] for use in uses] for name in pair)
+            require(
+                len({(a.shape[1:], a.dtype == np.uint8) for a in x}) == 1
+                and [a.shape[:1] for a in x] == [a.shape[:1] for a in y],
+                f"{archive.path}: the arrays of its splits disagree in shape or type.",
+            )
+            split = np.repeat(uses, [len(part) for part in x])
+            return {"x": np.concatenate(x), "y": np.concatenate(y), "split": split}
+    wanted = {role: role for role in _ROLES if role in found} | dict(keys)
+    for role in ("x", "y"):
+        require(
+            role in wanted,
+            f"{archive.path} has no array {role!r}, only {listing(archive.keys) or 'nothing'}. "
+            f"Name it with data.keys.{role}.",
+        )
+    where = str(archive.path)
+    return {
+        r: archive[archive.keys[find(k, archive.keys, where, "array")]] for r, k in wanted.items()
+    }
+
+
+def _from_dataset(dataset: Any) -> dict[str, Array]:
+    iterable = isinstance(dataset, torch.utils.data.IterableDataset)
+    require(
+        iterable or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")),
+        f"data.dataset must be a torch Dataset, not {type(dataset).__name__}.",
+    )
+    items = list(dataset) if iterable else [dataset[index] for index in range(len(dataset))]
+    require(
+        items and all(isinstance(item, tuple | list) and len(item) in (2, 3) for item in items),
+        "data.dataset must yield (x, y) or (x, y, task), and cannot be empty.",
+    )
+    arrays = {}
+    for role, values in zip(_ROLES, zip(*items, strict=False), strict=False):
+        rows = [np.asarray(_plain(value)) for value in values]
+        odd = next((i for i, row in enumerate(rows) if row.shape != rows[0].shape), 0)
+        require(
+            not odd,
+            f"data.dataset: {role} has shape {rows[0].shape} in item 0, "
+            f"but {rows[odd].shape} in item {odd}.",
+        )
+        arrays[role] = np.stack(rows)
+    return arrays
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+
+
+def _array(value: Any, key: str) -> Array:
+    if isinstance(value, str | Path):
+        require(
+            not Path(value).name.startswith("<"),
+            f"{key} was a Python object, which a run does not store. Pass it again.",
+        )
+        return read_array(Path(value))
+    try:
+        if hasattr(value, "columns") and key == "data.x":
+            return np.asarray(value.to_numpy(dtype=np.float32, na_value=np.nan))
+        array = np.asarray(_plain(value))
+        if array.dtype == object and array.ndim:
+            for row, item in enumerate(array.flat):
+                absent = item is None or str(item) in ("nan", "<NA>", "NaT")
+                require(not absent, f"{key} has a missing value at index {row}.")
+            array = np.array(array.tolist())
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        hint = " The dataset `table` encodes text columns." if hasattr(value, "columns") else ""
+        raise InputError(f"{key} is not a rectangular array of numbers.{hint}") from error
+    return array
+
+
+def _inputs(x: Array, what: str) -> Array:
+    require(x.dtype.kind in "biuf", f"{what} must hold real numbers, not {x.dtype}.")
+    require(x.ndim and x.size, f"{what} is empty, with shape {x.shape}.")
+    x = x[:, None] if x.ndim == 1 else x
+    if x.dtype == np.uint8:
+        return x
+    with np.errstate(over="ignore"):
+        x = x.astype(np.float32, copy=False)
+    if not (math.isfinite(x.min()) and math.isfinite(x.max())):
+        index = np.unravel_index(np.isfinite(x).argmin(), x.shape)
+        raise InputError(f"{what} is {x[index]} at index {[int(i) for i in index]}.")
+    return x
+
+
+def _layout(shape: tuple[int, ...], setting: str, what: str) -> str:
+    if setting != "auto":
+        return setting
+    if len(shape) != 4:
+        return "channels_first" if len(shape) == 3 else "as_is"
+    first, last = shape[1] in _CHANNELS, shape[3] in _CHANNELS
+    require(
+        not (first and last),
+        f"{what} has shape {shape}, so its channels could come first or last. "
+        "Set data.layout to channels_first or channels_last.",
+    )
+    return "channels_last" if last else "channels_first"
+
+
+def _arranged(x: Array, layout: str) -> Array:
+    if layout != "as_is" and x.ndim == 3:
+        return x[:, None]
+    return x.transpose(0, 3, 1, 2) if layout == "channels_last" and x.ndim == 4 else x
+
+
+def _without_one_hot(y: Array) -> Array:
+    wide = y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf"
+    if wide and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        return np.asarray(y.argmax(axis=1))
+    return y
+
+
+def _column(array: Array, rows: int, what: str) -> Array:
+    require(
+        array.shape in ((rows,), (rows, 1)),
+        f"{what} must have one entry for each of the {rows:,} rows of x, not shape {array.shape}.",
+    )
+    require(array.dtype.kind in "biufUSM", f"{what} must hold numbers or text, not {array.dtype}.")
+    array = array.reshape(rows)
+    if array.dtype.kind in "fM":
+        row = int(np.isfinite(array).argmin())
+        require(np.isfinite(array[row]), f"{what} is {array[row]} at index {row}.")
+    return array
+
+
+def _marks(columns: Mapping[str, Array], where: str) -> Layout:
+    given = [role for role in ("split", "group", "time") if role in columns]
+    require(len(given) < 2, f"{where}{' and '.join(given)} each decide the split. Give only one.")
+    if "split" in columns:
+        return Layout(uses=uses_of(Names.of(columns["split"]), f"{where}split"))
+    if "time" in columns:
+        require(columns["time"].dtype.kind in "iufM", f"{where}time must hold numbers or dates.")
+    return Layout(groups=columns.get("group"), times=columns.get("time"))
+
+
+OFFERS = {"arrays": Arrays}

@@ -1,0 +1,260 @@
+"""From labelled rows to tasks. It comes before any input is read, so only used rows are held."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import Inputs, Task, Tasks
+from robust_transfer.errors import require
+from robust_transfer_plugins.datasets.augmentation import Augmentation
+from robust_transfer_plugins.datasets.names import Array, Names, find, listing
+from robust_transfer_plugins.datasets.splitting import TRAIN, Layout, Splitting, shuffled
+
+Classes = tuple[tuple[str, ...], ...]
+"""Each entry is one class, or several that merge into one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """All that is known of each row apart from its input."""
+
+    labels: Names | Array
+    """Classes, or numbers for regression."""
+    tasks: Names | None = None
+    layout: Layout = field(default_factory=Layout)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A task without its inputs."""
+
+    name: str
+    rows: Array
+    y: Array
+    classes: tuple[str, ...] | None
+
+    def select(self, chosen: Array) -> "Part":
+        return replace(self, rows=self.rows[chosen], y=self.y[chosen])
+
+    def task(self, x: Tensor) -> Task:
+        y = torch.tensor(self.y, dtype=torch.float32 if self.classes is None else torch.int64)
+        return Task(self.name, x, y, self.classes)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    sources: tuple[Part, ...]
+    source_tests: tuple[Part, ...]
+    target: Mapping[str, Part]
+    """`train`, `test`, and `validation` if there is one."""
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    caveats: tuple[str, ...]
+
+    @property
+    def reference(self) -> Array:
+        """The rows that statistics may come from: the sources', or else the training rows."""
+        parts = self.sources or [self.target["train"]]
+        return np.unique(np.concatenate([part.rows for part in parts]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assembly(Splitting):
+    """The settings that all datasets of labelled rows share."""
+
+    target_task: str | None = None
+    """Needed when there are several tasks."""
+    source_tasks: tuple[str, ...] | None = None
+    """None: every other task."""
+    source_size: int | None = None
+    """The most rows to use from each source."""
+    classes: Classes | None = None
+    """The classes to keep. An inner list merges its classes into one."""
+    class_groups: Mapping[str, Classes] | None = None
+    """Makes tasks from one labelled set: each task's name, and its classes."""
+    augment: Augmentation | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.source_size is None or self.source_size > 0, "source_size must be positive.")
+        require(not (self.classes and self.class_groups), "Give classes or class_groups, not both.")
+
+    def plan(self, rows: Rows, generator: torch.Generator) -> Plan:
+        # A seed for each choice, so that the target's split leaves the sources as they were.
+        split_seed, source_seed, shared_seed = torch.randint(2**62, (3,), generator=generator)
+        notes, warnings = list(rows.notes), list(rows.warnings)
+        target, sources = self._roles(self._parts(rows, notes))
+        if self.class_groups:
+            target, sources = _disjoint(target, sources, int(shared_seed), notes)
+        require(len(target.rows), f"data: the target {target.name!r} has no rows.")
+        if target.classes is not None:
+            found = [target.classes[code] for code in np.unique(target.y)]
+            require(
+                len(found) > 1,
+                f"data: the target {target.name!r} has only one class, {listing(found)}. "
+                "It needs at least two.",
+            )
+        lone = [part.name for part in sources if part.classes and len(part.classes) < 2]
+        if lone:
+            warnings.append(f"Sources with only one class are left out: {listing(lone)}.")
+        used, held = self._sources([p for p in sources if p.name not in lone], rows, source_seed)
+        if idle := sorted({p.name for p in sources} - {p.name for p in used} - set(lone)):
+            warnings.append(f"Sources with no training rows are left out: {listing(idle)}.")
+
+        labels = None if target.classes is None else Names(target.y, target.classes)
+        split = self.divide(target.rows, labels, rows.layout, int(split_seed))
+        chosen = {"train": split.train, "validation": split.validation, "test": split.test}
+        parts = {u: target.select(target.rows.searchsorted(r)) for u, r in chosen.items() if len(r)}
+        sizes = [f"{len(part.rows):,} {use}" for use, part in parts.items()]
+        if unused := len(target.rows) - sum(map(len, chosen.values())):
+            sizes.append(f"{unused:,} unused")
+        digest = hashlib.blake2b(b"/".join(r.tobytes() for r in chosen.values()), digest_size=4)
+        notes.append(
+            f"The target's {len(target.rows):,} rows are split {split.method}: "
+            f"{', '.join(sizes)} (split {digest.hexdigest()})."
+        )
+        return Plan(used, held, parts, tuple(notes), tuple(warnings), split.caveats)
+
+    def build(self, plan: Plan, read: Callable[[Array], Tensor], inputs: Inputs) -> Tasks:
+        """The tasks of a plan. `read` gives the inputs of the rows that it is asked for."""
+        target = {use: part.task(read(part.rows)) for use, part in plan.target.items()}
+        return Tasks(
+            sources=tuple(self.augmented(task, inputs) for task in _sharing(plan.sources, read)),
+            train=self.augmented(target["train"], inputs),
+            test=target["test"],
+            validation=target.get("validation"),
+            source_tests=tuple(_sharing(plan.source_tests, read)),
+            inputs=inputs,
+            sampling="shots" if self.shots else "independent",
+            caveats=plan.caveats,
+            warnings=plan.warnings,
+            notes=plan.notes,
+            positions={use: torch.tensor(part.rows) for use, part in plan.target.items()},
+        )
+
+    def augmented(self, task: Task, inputs: Inputs) -> Task:
+        if self.augment is None:
+            return task
+        return replace(task, augment=self.augment.for_task(task, inputs.fixed))
+
+    def _parts(self, rows: Rows, notes: list[str]) -> list[Part]:
+        labels = rows.labels
+        everything = np.arange(len(labels.codes if isinstance(labels, Names) else labels))
+        by_task = rows.tasks.rows_by_name() if rows.tasks else {"target": everything}
+        if not isinstance(labels, Names):
+            require(
+                not (self.classes or self.class_groups),
+                "data.classes and data.class_groups need classes, but the label is read as a "
+                "number. Set data.kind=classification.",
+            )
+            return [Part(name, own, labels[own], None) for name, own in by_task.items()]
+        if self.class_groups:
+            require(len(by_task) == 1, "data.class_groups needs data that have only one task.")
+            parts = [
+                _part(name, everything, _chosen(labels, classes, f"data.class_groups.{name}"))
+                for name, classes in self.class_groups.items()
+            ]
+        else:
+            kept = _chosen(labels, self.classes, "data.classes") if self.classes else labels
+            parts = [_part(name, own, kept) for name, own in by_task.items()]
+        if self.classes or self.class_groups:
+            used = len(np.unique(np.concatenate([part.rows for part in parts])))
+            notes.append(f"The chosen classes hold {used:,} of the {len(everything):,} rows.")
+        return parts
+
+    def _roles(self, parts: list[Part]) -> tuple[Part, list[Part]]:
+        names = [part.name for part in parts]
+        require(
+            self.target_task is not None or len(parts) == 1,
+            f"data.target_task is required, as there are {len(parts):,} tasks: {listing(names)}.",
+        )
+        require(
+            self.target_task in (None, "target") or names != ["target"],
+            f"data.target_task is {self.target_task!r}, but the data name no tasks. Say where "
+            "the tasks are (a task column, array or folder), or leave target_task out.",
+        )
+        target = parts[find(self.target_task or names[0], names, "data.target_task", "task")]
+        if self.source_tasks is None:
+            return target, [part for part in parts if part is not target]
+        wanted = sorted({find(n, names, "data.source_tasks", "task") for n in self.source_tasks})
+        sources = [parts[index] for index in wanted]
+        require(target not in sources, f"data.source_tasks holds the target, {target.name!r}.")
+        return target, sources
+
+    def _sources(
+        self, sources: list[Part], rows: Rows, seed: Tensor
+    ) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
+        used, held = [], []
+        for part in sources:
+            uses = rows.layout.uses
+            trains = np.ones(len(part.rows), bool) if uses is None else uses[part.rows] == TRAIN
+            if trains.any():
+                used.append(self.capped(part.select(trains), int(seed)))
+                if not trains.all():
+                    held.append(self.capped(part.select(~trains), int(seed)))
+        return tuple(used), tuple(held)
+
+    def capped(self, part: Part, seed: int) -> Part:
+        """At most `source_size` rows. Under one seed, sources with the same inputs keep them."""
+        if self.source_size is None:
+            return part
+        return part.select(np.sort(shuffled(np.arange(len(part.rows)), seed)[: self.source_size]))
+
+
+def _chosen(labels: Names, classes: Classes, key: str) -> Names:
+    """The labels as indices into `classes`, and -1 for any other."""
+    codes, names = np.full(len(labels.names), -1), []
+    for entry in classes:
+        wanted = entry if isinstance(entry, tuple | list) else [entry]
+        members = [find(name, labels.names, key, "class") for name in wanted]
+        require(members and (codes[members] < 0).all(), f"{key} has an empty or repeated class.")
+        codes[members] = len(names)
+        names.append("+".join(labels.names[member] for member in members))
+    require(len(names) > 1, f"{key} must list at least two classes.")
+    return Names(codes[labels.codes], tuple(names))
+
+
+def _part(name: str, rows: Array, labels: Names) -> Part:
+    """A task has the classes that its rows have, or both classes where there are only two."""
+    rows = rows[labels.codes[rows] >= 0]
+    if len(labels.names) == 2:
+        return Part(name, rows, labels.codes[rows], labels.names)
+    present, y = np.unique(labels.codes[rows], return_inverse=True)
+    return Part(name, rows, y, tuple(labels.names[code] for code in present))
+
+
+def _disjoint(
+    target: Part, sources: list[Part], seed: int, notes: list[str]
+) -> tuple[Part, list[Part]]:
+    """Halve the rows of classes that the target shares with a source, so that none serves both."""
+    if not sources:
+        return target, sources
+    shared = np.intersect1d(target.rows, np.concatenate([part.rows for part in sources]))
+    if not len(shared):
+        return target, sources
+    ours, theirs = np.array_split(shuffled(shared, seed), 2)
+    notes.append(
+        f"{len(shared):,} rows are in classes of both the target and a source. Each side has half."
+    )
+    target = target.select(~np.isin(target.rows, theirs))
+    return target, [part.select(~np.isin(part.rows, ours)) for part in sources]
+
+
+def _sharing(parts: Sequence[Part], read: Callable[[Array], Tensor]) -> list[Task]:
+    """Tasks with identical inputs get one `x` object."""
+    sizes = Counter(len(part.rows) for part in parts)
+    seen: dict[bytes, Tensor] = {}
+    tasks = []
+    for part in parts:
+        x = read(part.rows)
+        if sizes[len(part.rows)] > 1:
+            x = seen.setdefault(hashlib.blake2b(x.contiguous().numpy().data).digest(), x)
+        tasks.append(part.task(x))
+    return tasks

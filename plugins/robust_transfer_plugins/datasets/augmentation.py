@@ -1,0 +1,75 @@
+"""Random changes to training rows."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from robust_transfer.contracts import Task
+from robust_transfer.errors import require
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    shift: int = 0
+    """The most pixels that an image moves along each axis."""
+    rotate: float = 0
+    """The most degrees that an image turns."""
+    flip: bool = False
+    """Mirror half of the images, left to right."""
+    noise: float = 0
+    """Gaussian noise, in each feature's standard deviation over the task's training rows."""
+
+    def __post_init__(self) -> None:
+        require(
+            all(0 <= size < math.inf for size in (self.shift, self.rotate, self.noise)),
+            "shift, rotate and noise must be finite and not negative.",
+        )
+
+    def for_task(self, task: Task, fixed: Collection[int]) -> "Augmenter":
+        require(
+            len(task.shape) == 3 or not (self.shift or self.rotate or self.flip),
+            f"data.augment: shift, rotate and flip need images, not inputs of shape {task.shape}.",
+        )
+        if not self.noise:
+            return Augmenter(self)
+        x = task.inputs(slice(None, None, -(-len(task) // 4096)))
+        deviation = self.noise * x.std(dim=0, correction=0)
+        deviation.view(-1)[list(fixed)] = 0
+        return Augmenter(self, (deviation, x.amin(dim=0), x.amax(dim=0)))
+
+
+@dataclass(frozen=True, eq=False)
+class Augmenter:
+    """Every result lies within the range of the data, and so within the threat's domain."""
+
+    settings: Augmentation
+    noise: tuple[Tensor, Tensor, Tensor] | None = None
+    """Each feature's deviation, lowest value and highest value."""
+
+    def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        if self.settings.shift or self.settings.rotate or self.settings.flip:
+            x = self._moved(x, generator)
+        if self.noise is None:
+            return x
+        deviation, low, high = (part.to(x) for part in self.noise)
+        draws = torch.randn(x.shape, generator=generator, device=generator.device).to(x)
+        return (x + deviation * draws).clamp(low.minimum(x), high.maximum(x))
+
+    def _moved(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        settings, (height, width) = self.settings, x.shape[-2:]
+        draws = torch.rand(4, len(x), generator=generator, device=generator.device).to(x)
+        right, down = (draws[:2] * (2 * settings.shift + 1)).floor() - settings.shift
+        angle = (2 * draws[2] - 1) * math.radians(settings.rotate)
+        mirror = torch.where((draws[3] < 0.5) & settings.flip, -1.0, 1.0)
+        cos, sin = angle.cos(), angle.sin()
+        # The grid runs from -1 to 1 along both axes, whatever their lengths.
+        across = (mirror * cos, -sin * height / width, 2 * right / width)
+        along = (mirror * sin * width / height, cos, 2 * down / height)
+        matrices = torch.stack([*across, *along], dim=1).view(-1, 2, 3)
+        grid = functional.affine_grid(matrices, list(x.shape), align_corners=False)
+        moved = functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
+        return moved.clamp(x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True))
