@@ -88,11 +88,12 @@ class Assembly(Splitting):
 
     def plan(self, rows: Rows, generator: torch.Generator) -> Plan:
         # A seed for each choice, so that the target's split leaves the sources as they were.
-        split_seed, source_seed, shared_seed = torch.randint(2**62, (3,), generator=generator)
+        seeds = torch.randint(2**62, (3,), generator=generator).tolist()
+        split_seed, source_seed, shared_seed = seeds
         notes, warnings = list(rows.notes), list(rows.warnings)
         target, sources = self._roles(self._parts(rows, notes))
         if self.class_groups:
-            target, sources = _disjoint(target, sources, int(shared_seed), notes)
+            target, sources = _disjoint(target, sources, shared_seed, notes)
         require(len(target.rows), f"data: the target {target.name!r} has no rows.")
         if target.classes is not None:
             found = [target.classes[code] for code in np.unique(target.y)]
@@ -109,7 +110,7 @@ class Assembly(Splitting):
             warnings.append(f"Sources with no training rows are left out: {listing(idle)}.")
 
         labels = None if target.classes is None else Names(target.y, target.classes)
-        split = self.divide(target.rows, labels, rows.layout, int(split_seed))
+        split = self.divide(target.rows, labels, rows.layout, split_seed)
         chosen = {"train": split.train, "validation": split.validation, "test": split.test}
         parts = {u: target.select(target.rows.searchsorted(r)) for u, r in chosen.items() if len(r)}
         sizes = [f"{len(part.rows):,} {use}" for use, part in parts.items()]
@@ -122,15 +123,21 @@ class Assembly(Splitting):
         )
         return Plan(used, held, parts, tuple(notes), tuple(warnings), split.caveats)
 
+    def plan_as_sources(self, rows: Rows, seed: int) -> Plan:
+        """Every task as a source for some other dataset's target."""
+        notes = list(rows.notes)
+        used, held = self._sources(self._parts(rows, notes), rows, seed)
+        return Plan(used, held, {}, tuple(notes), rows.warnings, ())
+
     def build(self, plan: Plan, read: Callable[[Array], Tensor], inputs: Inputs) -> Tasks:
         """The tasks of a plan. `read` gives the inputs of the rows that it is asked for."""
         target = {use: part.task(read(part.rows)) for use, part in plan.target.items()}
         return Tasks(
-            sources=tuple(self.augmented(task, inputs) for task in _sharing(plan.sources, read)),
+            sources=tuple(self.augmented(task, inputs) for task in tasks_of(plan.sources, read)),
             train=self.augmented(target["train"], inputs),
             test=target["test"],
             validation=target.get("validation"),
-            source_tests=tuple(_sharing(plan.source_tests, read)),
+            source_tests=tuple(tasks_of(plan.source_tests, read)),
             inputs=inputs,
             sampling="shots" if self.shots else "independent",
             caveats=plan.caveats,
@@ -189,19 +196,19 @@ class Assembly(Splitting):
         return target, sources
 
     def _sources(
-        self, sources: list[Part], rows: Rows, seed: Tensor
+        self, sources: list[Part], rows: Rows, seed: int
     ) -> tuple[tuple[Part, ...], tuple[Part, ...]]:
         used, held = [], []
         for part in sources:
             uses = rows.layout.uses
             trains = np.ones(len(part.rows), bool) if uses is None else uses[part.rows] == TRAIN
             if trains.any():
-                used.append(self.capped(part.select(trains), int(seed)))
+                used.append(self._capped(part.select(trains), seed))
                 if not trains.all():
-                    held.append(self.capped(part.select(~trains), int(seed)))
+                    held.append(self._capped(part.select(~trains), seed))
         return tuple(used), tuple(held)
 
-    def capped(self, part: Part, seed: int) -> Part:
+    def _capped(self, part: Part, seed: int) -> Part:
         """At most `source_size` rows. Under one seed, sources with the same inputs keep them."""
         if self.source_size is None:
             return part
@@ -210,7 +217,8 @@ class Assembly(Splitting):
 
 def _chosen(labels: Names, classes: Classes, key: str) -> Names:
     """The labels as indices into `classes`, and -1 for any other."""
-    codes, names = np.full(len(labels.names), -1), []
+    codes = np.full(len(labels.names), -1)
+    names: list[str] = []
     for entry in classes:
         wanted = entry if isinstance(entry, tuple | list) else [entry]
         members = [find(name, labels.names, key, "class") for name in wanted]
@@ -247,7 +255,7 @@ def _disjoint(
     return target, [part.select(~np.isin(part.rows, ours)) for part in sources]
 
 
-def _sharing(parts: Sequence[Part], read: Callable[[Array], Tensor]) -> list[Task]:
+def tasks_of(parts: Sequence[Part], read: Callable[[Array], Tensor]) -> list[Task]:
     """Tasks with identical inputs get one `x` object."""
     sizes = Counter(len(part.rows) for part in parts)
     seen: dict[bytes, Tensor] = {}

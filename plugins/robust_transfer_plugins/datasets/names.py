@@ -1,6 +1,7 @@
 """Columns of names, such as labels, tasks and categories, held as integer codes."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -50,7 +51,7 @@ def spell(value: Any) -> str:
 
 def fold(name: str) -> str:
     """A name without its letter case and spare spaces."""
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
 
 
 def number(name: str) -> float:

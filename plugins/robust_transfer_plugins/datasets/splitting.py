@@ -167,4 +167,4 @@ def uses_of(marks: Names, where: str) -> Array:
             fold(name) in USES or code not in marks.codes,
             f"{where} holds {name!r}. A split is train, validation or test.",
         )
-    return np.array([USES.get(fold(name), TRAIN) for name in marks.names])[marks.codes]
+    return np.take([USES.get(fold(name), TRAIN) for name in marks.names], marks.codes)
