@@ -5,6 +5,7 @@ from robust_transfer.nn.interval import Box, enclose, interval_lower_bounds
 from robust_transfer.nn.layers import CustomLeaf, Frozen, Normalize, Opaque, Sum
 from robust_transfer.nn.multitask import MultiTask
 from robust_transfer.nn.norms import limit_layer_norms, lipschitz_bound, operator_norm
+from robust_transfer.nn.tracing import as_graph
 
 __all__ = [
     "Box",
@@ -15,6 +16,7 @@ __all__ = [
     "Opaque",
     "Sum",
     "UnknownLayer",
+    "as_graph",
     "chain",
     "enclose",
     "interval_lower_bounds",

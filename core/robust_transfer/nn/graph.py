@@ -10,7 +10,16 @@ from typing import Any
 from torch import nn
 
 from robust_transfer.errors import InputError
-from robust_transfer.nn.layers import CustomLeaf, Frozen, Normalize, Opaque, Sum
+from robust_transfer.nn.layers import (
+    CustomLeaf,
+    Frozen,
+    Normalize,
+    Opaque,
+    Permute,
+    Reshape,
+    Slice,
+    Sum,
+)
 
 _POOL = ("kernel_size", "stride", "padding", "ceil_mode")
 _BATCH_NORM = ("num_features", "eps", "momentum", "affine", "track_running_stats")
@@ -33,8 +42,15 @@ LEAVES: dict[type[nn.Module], tuple[str, ...]] = {
     nn.Tanh: (),
     nn.Sigmoid: (),
     Normalize: ("shape",),
+    Reshape: ("shape", "drop", "add"),
+    Permute: ("axes",),
+    Slice: ("start", "stop"),
 }
 NONLINEAR: set[type[nn.Module]] = {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d}
+RESHAPES = (nn.Identity, nn.Flatten, nn.Unflatten, Reshape)
+"""Layers that keep every value, in order."""
+MOVES = (*RESHAPES, Permute, Slice)
+"""Layers that only move or drop values."""
 
 
 def _own_leaves(base: type[CustomLeaf]) -> Iterator[type[CustomLeaf]]:
@@ -62,13 +78,14 @@ class UnknownLayer(InputError):
     """The model holds a layer that the caller has no rule for."""
 
 
-def _altered(module: nn.Module) -> bool:
+def altered(module: nn.Module) -> bool:
+    """Whether a hook or a replaced `forward` may change what the module computes."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def chain(model: nn.Module) -> list[nn.Module]:
     """The layers in the order that they run, with wrappers opened. A `Sum` is one layer."""
-    if _altered(model):
+    if altered(model):
         return [model]
     if type(model) is nn.Sequential:
         return [layer for child in model for layer in chain(child)]
@@ -80,7 +97,7 @@ def chain(model: nn.Module) -> list[nn.Module]:
 def leaves(model: nn.Module) -> Iterator[nn.Module]:
     """Every layer of every branch."""
     for layer in chain(model):
-        if type(layer) is Sum and not _altered(layer):
+        if type(layer) is Sum and not altered(layer):
             for branch in layer.branches:
                 yield from leaves(branch)
         else:
@@ -90,13 +107,13 @@ def leaves(model: nn.Module) -> Iterator[nn.Module]:
 def _known(layer: nn.Module) -> bool:
     # BatchNorm without running statistics makes a row's output depend on the rest of its batch.
     tracks = getattr(layer, "track_running_stats", True)
-    return _arguments(type(layer)) is not None and not _altered(layer) and tracks
+    return _arguments(type(layer)) is not None and not altered(layer) and tracks
 
 
 def unknown_layers(model: nn.Module) -> list[str]:
     """The names of the layer types that are not part of the graph's vocabulary."""
     names = (
-        type(layer).__name__ + (" (with a hook)" if _altered(layer) else "")
+        type(layer).__name__ + (" (with a hook)" if altered(layer) else "")
         for layer in leaves(model)
         if not _known(layer)
     )
@@ -111,7 +128,7 @@ def is_affine(model: nn.Module) -> bool:
 
 def to_graph(model: nn.Module) -> dict[str, Any]:
     """The model's structure as JSON values. Its weights are stored apart."""
-    if not _altered(model):
+    if not altered(model):
         if type(model) is Opaque:
             return {"type": "Opaque", "recipe": model.recipe}
         if type(model) is Frozen:

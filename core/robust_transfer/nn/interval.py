@@ -7,12 +7,16 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Ball, Enclosed, Threat
 from robust_transfer.errors import InputError
-from robust_transfer.nn.graph import UnknownLayer, chain, unknown_layers
+from robust_transfer.nn.graph import MOVES, RESHAPES, UnknownLayer, chain, unknown_layers
 from robust_transfer.nn.layers import CustomLeaf, Normalize, Sum
 
-_RESHAPES = (nn.Identity, nn.Flatten, nn.Unflatten)
 _AVERAGES = (nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 _INCREASING = (nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d)
+
+
+def flat(values: Tensor) -> Tensor:
+    """(rows, features), also from (rows,)."""
+    return values.flatten(1) if values.ndim > 1 else values[:, None]
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,11 @@ class Box:
         if not isinstance(threat, Enclosed):
             raise InputError(f"Interval bounds need a box around the set; {threat} has none.")
         ball: Ball | None = threat.ball(x) if hasattr(threat, "ball") else None
-        if ball is None or ball.norm == torch.inf:
+        if ball is None or ball.norm > 2:
             return cls.between(x, *threat.enclosure(x))
-        return cls.between(x, *threat.enclosure(x), Ball(ball.norm, ball.radii.expand_as(x[:1])))
+        # There are rules for l1 and l2 balls. Every other ball up to l2 lies in one of them.
+        ball = Ball(1.0 if ball.norm <= 1 else 2.0, ball.radii.expand_as(x[:1]))
+        return cls.between(x, *threat.enclosure(x), ball)
 
     @property
     def lower(self) -> Tensor:
@@ -50,13 +56,13 @@ class Box:
 
     def smallest(self, directions: Tensor) -> Tensor:
         """The least of each direction (rows, J, k) · value over the box: (rows, J)."""
-        centre, radius = self.centre.flatten(1)[..., None], self.radius.flatten(1)[..., None]
+        centre, radius = flat(self.centre)[..., None], flat(self.radius)[..., None]
         bound = (directions @ centre - directions.abs() @ radius)[..., 0]
         if self.ball is None:
             return bound
         dual = 2 if self.ball.norm == 2 else torch.inf
         reach = torch.linalg.vector_norm(directions * self.ball.radii.flatten(), dual, dim=2)
-        return bound.maximum((directions @ self.clean.flatten(1)[..., None])[..., 0] - reach)
+        return bound.maximum((directions @ flat(self.clean)[..., None])[..., 0] - reach)
 
 
 def enclose(model: nn.Module, box: Box) -> Box:
@@ -81,12 +87,16 @@ def _require_known(model: nn.Module) -> None:
 
 
 def _folded(layers: list[nn.Module], box: Box, directions: Tensor) -> tuple[Tensor, Tensor]:
-    while layers and isinstance(layers[-1], _RESHAPES):
+    while layers and isinstance(layers[-1], RESHAPES):
         layers = layers[:-1]
     last = layers[-1] if layers else None
+    if isinstance(last, Normalize) and last.deviation.numel() == 1:  # such as a temperature
+        mean, deviation = last.mean.view(()), last.deviation.view(())
+        outputs, lower = _folded(layers[:-1], box, directions / deviation)
+        return (outputs - mean) / deviation, lower - directions.sum(2) * mean / deviation
     if not isinstance(last, nn.Linear | Sum):
         box = _through(layers, box)
-        return box.clean.flatten(1), box.smallest(directions)
+        return flat(box.clean), box.smallest(directions)
     box = _through(layers[:-1], box)
     if isinstance(last, Sum):
         clean, bound = [], []
@@ -96,26 +106,27 @@ def _folded(layers: list[nn.Module], box: Box, directions: Tensor) -> tuple[Tens
             bound.append(lower)
         return torch.stack(clean).sum(0), torch.stack(bound).sum(0)
     if box.clean.ndim != 2:
-        box = _step(last, box)
-        return box.clean.flatten(1), box.smallest(directions)
+        box = through_layer(last, box)
+        return flat(box.clean), box.smallest(directions)
     lower = box.smallest(directions @ last.weight)
     return last(box.clean), lower if last.bias is None else lower + directions @ last.bias
 
 
 def _through(layers: list[nn.Module], box: Box) -> Box:
     for layer in layers:
-        box = _step(layer, box)
+        box = through_layer(layer, box)
     return box
 
 
-def _step(layer: nn.Module, box: Box) -> Box:
+def through_layer(layer: nn.Module, box: Box) -> Box:
+    """`enclose` for one layer that is known to be part of the vocabulary."""
     if isinstance(layer, nn.Linear | nn.Conv2d):
         return _weighted(layer, box)
     if isinstance(layer, _INCREASING):
         # The copy protects the clean values of other branches from an in-place ReLU.
         clean = box.clean.clone() if getattr(layer, "inplace", False) else box.clean
         return Box.between(layer(clean), layer(box.lower), layer(box.upper))
-    if isinstance(layer, _RESHAPES):
+    if isinstance(layer, MOVES) or (isinstance(layer, nn.Dropout) and not layer.training):
         ball = box.ball and Ball(box.ball.norm, layer(box.ball.radii))
         return Box(layer(box.clean), layer(box.centre), layer(box.radius), ball)
     if isinstance(layer, Normalize):

@@ -60,7 +60,51 @@ class Normalize(nn.Module):
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.deviation
+        result = (x - self.mean) / self.deviation
+        # Broadcasting would copy features, and so stretch distances more than certifiers allow for.
+        if result.shape != x.shape:
+            raise RuntimeError(f"Statistics of shape {self.shape} do not fit {tuple(x.shape)}.")
+        return result
+
+
+class Reshape(nn.Module):
+    """Give each row a new shape, or else drop or add axes of size one. Rows stay apart."""
+
+    def __init__(
+        self, shape: Sequence[int] | None = None, drop: int | None = None, add: int | None = None
+    ) -> None:
+        super().__init__()
+        self.shape, self.drop, self.add = None if shape is None else tuple(shape), drop, add
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.shape is not None:
+            return x.reshape(len(x), *self.shape)
+        if self.add is not None:
+            return x.unsqueeze(self.add)
+        axes = range(1, x.ndim) if self.drop is None else {self.drop % x.ndim} - {0}
+        return x.squeeze(tuple(axes))
+
+
+class Permute(nn.Module):
+    """Reorder the axes. The first, which counts rows, stays first."""
+
+    def __init__(self, axes: Sequence[int]) -> None:
+        super().__init__()
+        self.axes = tuple(axes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(self.axes)
+
+
+class Slice(nn.Module):
+    """x[:, start:stop]."""
+
+    def __init__(self, start: int | None, stop: int | None) -> None:
+        super().__init__()
+        self.start, self.stop = start, stop
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, self.start : self.stop]
 
 
 class Sum(nn.Module):
@@ -75,9 +119,15 @@ class Sum(nn.Module):
         self.weights = nn.Parameter(torch.ones(len(branches)), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        # The copies keep one branch's in-place layer from changing the input of the next.
+        inputs = [*(x.clone() for _ in range(len(self.branches) - 1)), x]
         first, *rest = (
-            w * branch(x) for w, branch in zip(self.weights, self.branches, strict=True)
+            w * branch(own)
+            for w, branch, own in zip(self.weights, self.branches, inputs, strict=True)
         )
+        if any(part.shape != first.shape for part in rest):
+            shapes = [tuple(part.shape) for part in (first, *rest)]
+            raise RuntimeError(f"The branches of a Sum must return one shape, not {shapes}.")
         total: Tensor = sum(rest, first)
         return total
 

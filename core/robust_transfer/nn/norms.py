@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.nn.graph import UnknownLayer, chain, leaves, unknown_layers
+from robust_transfer.nn.graph import MOVES, UnknownLayer, chain, leaves, unknown_layers
 from robust_transfer.nn.layers import CustomLeaf, Normalize, Sum
 
-_CONTRACTIONS = (nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.ReLU, nn.Tanh, nn.Sigmoid)
+_CONTRACTIONS = (*MOVES, nn.Dropout, nn.ReLU, nn.Tanh, nn.Sigmoid)
 
 
 def operator_norm(layer: nn.Linear | nn.Conv2d) -> Tensor:
