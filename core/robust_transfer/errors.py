@@ -38,3 +38,11 @@ def require_format(found: object, newest: int, what: str) -> None:
         f"{what} has format {found}, but this release reads up to format {newest}. "
         "Upgrade robust-transfer.",
     )
+
+
+class Interrupted(BaseException):
+    """A signal asked the run to stop. Lightning would turn a KeyboardInterrupt into exit code 1."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"interrupted by signal {signal_number}")
+        self.signal_number = signal_number

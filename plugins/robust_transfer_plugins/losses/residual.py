@@ -32,7 +32,7 @@ class ResidualLoss:
         """A perfect fit has no gradient, so there the guide picks a side."""
         if scores.shape[1] > 1:
             return self.value(scores, kind)
-        residual = scores[:, 0] - (kind != "regression")
+        residual = scores[:, 0] - float(kind != "regression")
         return residual.where(residual >= 0, -residual)
 
     def constants(self, reach: float, kind: TaskKind, outputs: int = 1) -> LossConstants:

@@ -1,0 +1,83 @@
+"""What `run --dry-run` says about a job."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from robust_transfer.bounds.records import choose_bounds
+from robust_transfer.config.convert import to_yaml
+from robust_transfer.contracts import Task
+from robust_transfer.experiment.checks import every_task
+from robust_transfer.experiment.prepare import Job
+from robust_transfer.experiment.provenance import resolved_config
+from robust_transfer.experiment.recording import describe_threat
+
+_LISTED = 12
+
+
+def preview(job: Job) -> dict[str, Any]:
+    tasks, inputs = job.tasks, job.tasks.described_inputs
+    ends = [
+        float(end) / (1 if task.x.is_floating_point() else 255)
+        for task in {id(task.x): task for task in every_task(tasks)}.values()
+        for end in task.x.aminmax()
+    ]
+    return {
+        "format": 1,
+        "target": {
+            **_task(tasks.train),
+            "test_rows": len(tasks.test),
+            "validation_rows": len(tasks.validation or ()),
+        },
+        "sources": [_task(task) for task in tasks.sources],
+        "inputs": {
+            "shape": inputs.shape,
+            "features": inputs.names,
+            "range": [min(ends), max(ends)],
+        },
+        "threat": describe_threat(job.config.threat, job.registry),
+        "bounds": list(choose_bounds(job.config.bounds, job.outline(), job.registry)),
+        "baselines": list(job.baselines),
+        "warnings": list(job.warnings),
+        "config": resolved_config(job.config, job.layer, job.registry),
+    }
+
+
+def _task(task: Task) -> dict[str, Any]:
+    return {"name": task.name, "kind": task.kind, "rows": len(task), "classes": task.classes}
+
+
+def _listed(names: Any, limit: int = _LISTED) -> str:
+    more = f", and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more or "none"
+
+
+def print_preview(description: Mapping[str, Any]) -> None:
+    target, inputs = description["target"], description["inputs"]
+    sizes = [
+        f"{target[key]:,} {name}"
+        for key, name in (
+            ("rows", "training"),
+            ("validation_rows", "validation"),
+            ("test_rows", "test"),
+        )
+        if target[key]
+    ]
+    sources = [f"{s['name']} ({s['rows']:,} rows, {s['kind']})" for s in description["sources"]]
+    lowest, highest = inputs["range"]
+    lines = {
+        "Target": f"{target['name']}, {target['kind']}: {', '.join(sizes)} rows",
+        "Classes": target["classes"] and _listed(target["classes"]),
+        "Sources": _listed(sources),
+        "Inputs": f"shape {tuple(inputs['shape'])}, from {lowest:.6g} to {highest:.6g}",
+        "Features": inputs["features"] and _listed(inputs["features"], 60),
+        "Threat": description["threat"],
+        "Bounds": _listed(description["bounds"], 60),
+        "Baselines": _listed(description["baselines"]),
+    }
+    for title, text in lines.items():
+        if text:
+            print(f"{title + ':':11}{text}")
+    print(f"\nResolved config (no run was created):\n{to_yaml(description['config'])}", end="")
+    for warning in description["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)

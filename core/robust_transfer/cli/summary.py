@@ -1,0 +1,91 @@
+"""The closing table of a run, written for someone who has not seen one before."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from robust_transfer.cli.verdicts import print_bounds
+from robust_transfer.experiment import Result
+
+_LEVELS = ("clean", "attacked", "certified")
+_MAX_CLASSES = 12
+
+
+def print_result(result: Result) -> None:
+    console, details = Console(markup=False, highlight=False, emoji=False), result.details
+    console.print(
+        f"\nTarget {details['task']}: {details['train_rows']:,} labels, "
+        f"{details['test_rows']:,} test rows, {details['sources']} source tasks.\n"
+        f"Threat: {details['threat']}.\n"
+    )
+    if "target/test/clean_error" in result.metrics:
+        within = f" (a miss by more than {details['tolerance']:g})" if details["tolerance"] else ""
+        console.print(_table(result, "error", f"Test error{within}"))
+    if details["kind"] == "regression":
+        console.print(_table(result, "rmse", "Test RMSE"))
+        console.print(_table(result, "loss", f"Test loss ({details['loss']})"))
+    console.print(
+        "Lower is better. Attacked: at the worst inputs found. Certified: a proof shows that no "
+        "attack can do worse on these rows.\n"
+    )
+    if 1 < len(details["recall"]) <= _MAX_CLASSES:
+        console.print(_recall(details["recall"]))
+    console.print(_bracket(result.metrics, details) + "\n")
+    print_bounds(console, result.bounds)
+    console.print(f"Run {result.run_id}. To see it, start `robust-transfer ui` and open")
+    console.print(details["link"], soft_wrap=True)
+
+
+def _blank_table(title: str, *extra: str) -> Table:
+    table = Table(title, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption=" ")
+    for name in (*extra, *_LEVELS):
+        table.add_column(name, justify="right")
+    return table
+
+
+def _cell(value: float | None, share: bool) -> str:
+    return "-" if value is None else f"{value:.1%}" if share else f"{value:.4g}"
+
+
+def _table(result: Result, measure: str, title: str) -> Table:
+    table, share = _blank_table(title), measure == "error"
+    runs = {f"{result.details['algorithm']} (this run)": result.metrics}
+    runs |= {label: baseline["metrics"] for label, baseline in result.baselines.items()}
+    for index, (label, metrics) in enumerate(runs.items()):
+        cells = (_cell(metrics.get(f"target/test/{level}_{measure}"), share) for level in _LEVELS)
+        table.add_row(label, *cells, style=None if index else "bold")
+    table.add_row(
+        "best constant", *[_cell(result.metrics.get(f"constant/test/{measure}"), share)] * 3
+    )
+    return table
+
+
+def _recall(recall: Mapping[str, Mapping[str, Any]]) -> Table:
+    table = _blank_table("Recall of class (higher is better)", "rows")
+    for name, figures in recall.items():
+        table.add_row(
+            name, f"{figures['rows']:,}", *(_cell(figures[level], True) for level in _LEVELS)
+        )
+    return table
+
+
+def _bracket(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
+    if "guarantee/robust_error_upper" not in metrics:
+        return "For a guarantee, set evaluation.tolerance to the largest miss that you accept."
+    # Rounded outwards, so that the printed bracket still holds.
+    lower = math.floor(1000 * metrics["guarantee/robust_error_lower"]) / 1000
+    upper = math.ceil(1000 * metrics["guarantee/robust_error_upper"]) / 1000
+    sentence = (
+        f"With {100 * (1 - details['delta']):.10g}% confidence, this model's true error under "
+        f"the worst allowed change is between {lower:.1%} and {upper:.1%}, if the test rows are "
+        "independent draws from the data that it will meet."
+    )
+    if "target/test/certified_error" not in metrics:
+        sentence += " No certifier applied, so the upper end says nothing."
+    if details["caveats"]:
+        sentence += " That is in doubt here: " + " ".join(details["caveats"])
+    return sentence

@@ -1,0 +1,30 @@
+"""The `evaluation` keys of a config."""
+
+from dataclasses import dataclass
+
+from robust_transfer.contracts import Attack, Certifier
+from robust_transfer.errors import require
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    attacks: tuple[Attack, ...]
+    certifiers: tuple[Certifier, ...]
+    delta: float = 0.05
+    """The chance that a guarantee is allowed to fail."""
+    tolerance: float | None = None
+    """In regression, a miss by more than this, in the label's units, is an error."""
+    batch_size: int = 256
+    source_rows: int = 2048
+    """The most rows, over all sources, that the `source/...` metrics are measured on."""
+    bounds_every: int | None = None
+    """Also evaluate the bounds every so many epochs of the target's training."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.delta < 1, f"delta must lie between 0 and 1, not {self.delta}.")
+        require(self.tolerance is None or self.tolerance > 0, "tolerance must be positive.")
+        require(self.batch_size > 0, "batch_size must be positive.")
+        require(self.source_rows >= 0, "source_rows cannot be negative.")
+        require(
+            self.bounds_every is None or self.bounds_every > 0, "bounds_every must be positive."
+        )

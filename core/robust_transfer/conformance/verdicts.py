@@ -1,0 +1,12 @@
+"""How a contract check ends, other than well."""
+
+from robust_transfer.errors import PluginError
+
+
+class NotTried(Exception):
+    """The check has no case that suits the plugin."""
+
+
+def expect(condition: object, broken: str) -> None:
+    if not condition:
+        raise PluginError(broken)

@@ -1,0 +1,124 @@
+"""Whether the data and the configured parts fit together."""
+
+from dataclasses import fields, is_dataclass
+
+import torch
+
+from robust_transfer.attacking import check_attack
+from robust_transfer.config.schema import Config
+from robust_transfer.contracts import AttackSetting, Enclosed, Setup, Task, Tasks, Training
+from robust_transfer.errors import InputError, PluginError, require
+from robust_transfer.nn import is_affine, unknown_layers
+from robust_transfer.randomness import isolated
+from robust_transfer.registry import Registry
+
+
+def every_task(tasks: Tasks) -> list[Task]:
+    extra = [tasks.validation] if tasks.validation else []
+    return [*tasks.sources, *tasks.source_tests, tasks.train, *extra, tasks.test]
+
+
+def check_tasks(tasks: Tasks, name: str) -> None:
+    """Refuse what a dataset returns unless it keeps the contract of `Tasks`."""
+    if not isinstance(tasks, Tasks):
+        raise PluginError(f"The dataset {name!r} must return Tasks, not {type(tasks).__name__}.")
+    seen: set[int] = set()
+    for task in every_task(tasks):
+        where = f"The task {task.name!r} of the dataset {name!r}"
+        require(
+            len(task) and task.y.shape == task.x.shape[:1],
+            f"{where} needs rows, and one label for each.",
+        )
+        require(
+            task.shape == tasks.train.shape,
+            f"{where} has inputs {task.shape}; the target has {tasks.train.shape}.",
+        )
+        require(
+            task.x.dtype in (torch.float32, torch.uint8),
+            f"{where} must hold float32 or uint8 inputs.",
+        )
+        if id(task.x) not in seen and task.x.is_floating_point():
+            require(
+                torch.stack(task.x.aminmax()).isfinite().all(),
+                f"{where} holds NaN or infinite inputs.",
+            )
+        seen.add(id(task.x))
+        if task.classes is None:
+            require(
+                task.y.is_floating_point() and task.y.isfinite().all(),
+                f"{where} needs finite float labels.",
+            )
+        else:
+            indices = (
+                task.y.dtype == torch.long
+                and task.y.min() >= 0
+                and task.y.max() < len(task.classes)
+            )
+            require(len(task.classes) > 1, f"{where} has only one class.")
+            require(indices, f"{where} needs int64 labels that index its classes.")
+    require(
+        tasks.train.classes == tasks.test.classes,
+        f"The dataset {name!r} gives the target two lists of classes.",
+    )
+
+
+def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) -> list[str]:
+    """Raise InputError for what cannot work, and return warnings for what is merely doubtful."""
+    threat, target = config.threat, tasks.train
+    if hasattr(threat, "check"):
+        for task in {id(task.x): task for task in every_task(tasks)}.values():
+            extremes = torch.stack(task.x.aminmax(dim=0))
+            threat.check(Task(task.name, extremes, task.y[:2], None).inputs())
+    for task in [target, *tasks.sources]:
+        require(
+            task.kind in getattr(config.loss, "kinds", [task.kind]),
+            f"The loss {registry.name_of(config.loss)!r} does not suit "
+            f"the {task.kind} task {task.name!r}.",
+        )
+    require(
+        config.evaluation.tolerance is None or target.kind == "regression",
+        f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
+    )
+    on_gpu = config.trainer.accelerator in ("gpu", "cuda")
+    if on_gpu or (config.trainer.accelerator == "auto" and torch.cuda.is_available()):
+        found = torch.cuda.device_count()
+        require(
+            config.trainer.devices <= found,
+            f"trainer needs {config.trainer.devices} GPU(s), but {found} were found.",
+        )
+    if hasattr(config.algorithm, "check"):
+        config.algorithm.check(tasks.sources, target, setup)
+
+    with isolated(0):
+        body = config.representation.build(target.shape)
+    warnings = []
+    objectives = _objectives(config.algorithm)
+    if "certified" in objectives:
+        require(
+            isinstance(threat, Enclosed),
+            "The certified objective needs a threat with an enclosing box.",
+        )
+    if unknown := ", ".join(unknown_layers(body)):
+        if "certified" in objectives:
+            raise InputError(f"The certified objective has no rule for the layer {unknown}.")
+        name = registry.name_of(config.representation)
+        warnings.append(
+            f"The representation {name!r} holds the layer {unknown}, which the built-in certifiers "
+            "do not know. Loading the model will need the same plugin, to build it again."
+        )
+    for kind in {task.kind for task in [target, *tasks.sources]}:
+        if objectives - {"standard", "certified"} or not objectives:
+            setting = AttackSetting(threat, kind, is_affine(body))
+            warnings += check_attack(config.attack, registry.name_of(config.attack), setting)
+    for attack in config.evaluation.attacks:
+        setting = AttackSetting(threat, target.kind, is_affine(body), seeks_errors=True)
+        warnings += check_attack(attack, registry.name_of(attack), setting)
+    return warnings
+
+
+def _objectives(algorithm: object) -> set[str]:
+    """The objectives of the algorithm's stages, as far as its settings show them."""
+    settings = (
+        [getattr(algorithm, f.name) for f in fields(algorithm)] if is_dataclass(algorithm) else []
+    )
+    return {setting.objective for setting in settings if isinstance(setting, Training)}

@@ -1,0 +1,89 @@
+"""The algorithm's two phases, each with its own random stream."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from robust_transfer.contracts import Task
+from robust_transfer.errors import PluginError
+from robust_transfer.experiment.prepare import Job
+from robust_transfer.randomness import isolated
+from robust_transfer.training.devices import World
+from robust_transfer.training.fitter import Fitter, Ledger, Observer
+
+
+@dataclass(eq=False)
+class Learner:
+    job: Job
+    world: World
+    ledger: Ledger
+    observer: Observer | None = None
+    checkpoints: Path | None = None
+    transferred: Any = None
+
+    def learn(self) -> nn.Module:
+        """Pretrain on the sources, then adapt to the target's training rows."""
+        algorithm, sources = self.job.config.algorithm, self.job.tasks.sources
+        self.transferred = self._phase(
+            "pretrain", lambda fit: algorithm.pretrain(self._cast(*sources), fit)
+        )
+        return self._adapt(self.job.tasks.train, "adapt")
+
+    def refit(self, train: Task, label: str) -> nn.Module:
+        """Adapt again, untracked and in this process. The label `adapt` is the run's stream."""
+        world = replace(self.world, rank=0, size=1)
+        return Learner(self.job, world, Ledger(), transferred=self.transferred)._adapt(train, label)
+
+    def _adapt(self, train: Task, path: str) -> nn.Module:
+        algorithm = self.job.config.algorithm
+        model = self._phase(
+            path, lambda fit: algorithm.adapt(self.transferred, self._cast(train)[0], fit)
+        )
+        if not isinstance(model, nn.Module):
+            name = self.job.registry.name_of(algorithm)
+            raise PluginError(f"The algorithm {name!r} must return an nn.Module from adapt.")
+        return model.eval()
+
+    def _phase(self, path: str, work: Callable[[Fitter], Any]) -> Any:
+        job = self.job
+        seed = job.config.seed
+        fit = Fitter(
+            job.setup,
+            job.registry,
+            seed,
+            path,
+            self.world,
+            self.ledger,
+            self.observer,
+            self.checkpoints,
+        )
+        with isolated(seed, path), _default_type(self._float_type):
+            return work(fit)
+
+    @property
+    def _float_type(self) -> torch.dtype:
+        return torch.float64 if self.world.precision == "64-true" else torch.float32
+
+    def _cast(self, *tasks: Task) -> tuple[Task, ...]:
+        """The tasks in the run's precision. Inputs that were shared stay shared."""
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(self._float_type) if tensor.is_floating_point() else tensor
+
+        inputs = {key: cast(x) for key, x in {id(task.x): task.x for task in tasks}.items()}
+        return tuple(replace(task, x=inputs[id(task.x)], y=cast(task.y)) for task in tasks)
+
+
+@contextmanager
+def _default_type(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

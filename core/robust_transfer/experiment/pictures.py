@@ -1,0 +1,64 @@
+"""A picture of test inputs before and after the attack."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from robust_transfer.contracts import Task
+from robust_transfer.evaluation import Report
+
+SHOWN = 8
+
+
+def draw_examples(path: Path, task: Task, report: Report, threat: str) -> None:
+    """Rows that the attack broke, then rows that survived it."""
+    flipped = (report.broken & ~report.wrong).nonzero()[: SHOWN // 2, 0]
+    others = torch.cat([(~report.broken).nonzero()[:SHOWN, 0], report.wrong.nonzero()[:SHOWN, 0]])
+    rows = torch.cat([flipped, others])[:SHOWN]
+    clean, attacked = task.inputs(rows).float(), report.adversarial[rows].float()
+    is_image = clean.ndim == 3 or (clean.ndim == 4 and clean.shape[1] in (1, 3))
+    figure = Figure(figsize=(1.4 * max(len(rows), 5) + 0.6, 5), layout="constrained")
+    figure.suptitle(f"Test inputs under {threat}", parse_math=False)
+    grid = figure.subplots(3, len(rows), squeeze=False, sharey="row")
+    change = attacked - clean
+    span, reach = (
+        (float(min(clean.min(), attacked.min())), float(max(clean.max(), attacked.max()))),
+        float(change.abs().max()) or 1.0,
+    )
+    for column, row in enumerate(rows.tolist()):
+        for axes, values, limits in zip(
+            grid[:, column], (clean, attacked, change), (span, span, (-reach, reach)), strict=True
+        ):
+            _show(axes, values[column], limits, is_image, signed=values is change)
+        label = task.classes[int(task.y[row])] if task.classes else f"{task.y[row]:.3g}"
+        grid[0, column].set_title(
+            f"{label[:14]}\n{_outcome(report, row)}", fontsize=9, parse_math=False
+        )
+    for axes, name in zip(grid[:, 0], ("clean", "attacked", "change"), strict=True):
+        axes.set_ylabel(name)
+    figure.savefig(path, dpi=90)
+
+
+def _outcome(report: Report, row: int) -> str:
+    if report.clean_error is None:
+        return f"predicted {report.outputs[row, 0]:.3g}"
+    if report.broken[row]:
+        return "wrong already" if report.wrong[row] else "broken"
+    return "certified" if report.certified[row] else "not broken"
+
+
+def _show(
+    axes: Axes, values: Tensor, limits: tuple[float, float], is_image: bool, signed: bool
+) -> None:
+    axes.set_xticks([])
+    if not is_image:
+        flat = values.flatten()[:200]
+        axes.vlines(range(len(flat)), 0, flat.tolist(), color="tab:red" if signed else "tab:blue")
+        return
+    axes.set_yticks([])
+    scaled = ((values - limits[0]) / (limits[1] - limits[0] or 1)).clamp(0, 1)
+    pixels = scaled.permute(1, 2, 0).squeeze(2) if scaled.ndim == 3 else scaled
+    axes.imshow(pixels.numpy(), cmap="coolwarm" if signed else "gray", vmin=0, vmax=1)

@@ -1,0 +1,70 @@
+"""What a run was made from: its settings, its data and its code."""
+
+import hashlib
+import platform
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from typing import Any
+
+from robust_transfer.config.convert import dump
+from robust_transfer.config.layers import Layer, walk
+from robust_transfer.config.schema import Config
+from robust_transfer.contracts import Task
+from robust_transfer.registry import Registry
+from robust_transfer.tracking.location import redact
+
+FORMAT = 1
+_PACKAGES = ("robust-transfer", "torch", "pytorch-lightning", "mlflow", "numpy", "scipy")
+
+
+def fingerprint(tasks: Iterable[Task]) -> str:
+    """A SHA-256 of the tasks' inputs, labels and classes, in order."""
+    digest, inputs = hashlib.sha256(), {}
+    for task in tasks:
+        if id(task.x) not in inputs:
+            inputs[id(task.x)] = hashlib.sha256(task.x.contiguous().numpy().data).digest()
+        digest.update(inputs[id(task.x)] + repr((tuple(task.x.shape), task.classes)).encode())
+        digest.update(task.y.contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def resolved_config(config: Config, layer: Layer, registry: Registry) -> dict[str, Any]:
+    """Every setting with its default filled in. Values from the environment stay references."""
+    values: dict[str, Any] = dump(config, registry)
+    secrets = {k: v for k, v in walk(layer.values) if isinstance(v, str) and "oc.env" in v}
+
+    def public(value: Any, key: str) -> Any:
+        if key in secrets:
+            return secrets[key]
+        if isinstance(value, dict):
+            return {name: public(item, f"{key}.{name}") for name, item in value.items()}
+        if isinstance(value, list):
+            return [public(item, f"{key}.{index}") for index, item in enumerate(value)]
+        return redact(value) if isinstance(value, str) else value
+
+    return {key: public(value, key) for key, value in values.items()}
+
+
+def as_params(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Dotted keys. A list stays one value, so that runs line up in a comparison."""
+    params = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            params.update(as_params(value, f"{prefix}{key}."))
+        else:
+            params[prefix + key] = value
+    return params
+
+
+def code_versions(registry: Registry) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "packages": {
+            "python": platform.python_version(),
+            **{p: metadata.version(p) for p in _PACKAGES},
+        },
+        "plugins": {owner.name: owner.version for owner in registry.owners if not owner.path},
+        "plugin_files": [
+            {"path": str(o.path), "sha256": o.version} for o in registry.owners if o.path
+        ],
+    }

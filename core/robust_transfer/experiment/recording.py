@@ -1,0 +1,61 @@
+"""What a run writes to the store about itself before it trains."""
+
+import json
+import shutil
+from typing import TYPE_CHECKING
+
+from robust_transfer.config.convert import to_yaml
+from robust_transfer.contracts import Threat
+from robust_transfer.experiment.checks import every_task
+from robust_transfer.experiment.prepare import Job
+from robust_transfer.experiment.provenance import (
+    FORMAT,
+    as_params,
+    code_versions,
+    fingerprint,
+    resolved_config,
+)
+from robust_transfer.registry import Registry
+
+if TYPE_CHECKING:
+    from robust_transfer.tracking.run import TrackedRun
+
+
+def describe_threat(threat: Threat, registry: Registry) -> str:
+    return (
+        threat.describe()
+        if hasattr(threat, "describe")
+        else f"the threat {registry.name_of(threat)}"
+    )
+
+
+def run_name(job: Job, label: str | None = None) -> str:
+    """MLflow's table shows no settings by default, so the name carries the main ones."""
+    config, name_of = job.config, job.registry.name_of
+    if config.tracking.run_name:
+        return f"{label} of {config.tracking.run_name}" if label else config.tracking.run_name
+    eps = getattr(config.threat, "eps", None)
+    threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
+    parts = (name_of(config.representation), name_of(config.attack), threat, f"seed={config.seed}")
+    return " ".join((label or name_of(config.algorithm), *parts))
+
+
+def record_inputs(run: "TrackedRun", job: Job) -> None:
+    """The resolved config, the data's fingerprints, and the versions of all code."""
+    config, code = resolved_config(job.config, job.layer, job.registry), code_versions(job.registry)
+    data = {"data": fingerprint(every_task(job.tasks)), "test": fingerprint([job.tasks.test])}
+    run.log_params(as_params({key: value for key, value in config.items() if key != "baselines"}))
+    run.set_tags(
+        as_params({"fingerprint": data, "version": code["packages"], "plugin": code["plugins"]})
+    )
+    run.set_tags({"format": FORMAT})
+    (run.artifacts / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    (run.artifacts / "provenance.json").write_text(
+        json.dumps({**code, "fingerprints": data}, indent=2), encoding="utf-8"
+    )
+    for owner in job.registry.owners:
+        if owner.path:
+            run.set_tags({f"plugin.{owner.name}": f"sha256:{owner.version}"})
+            (run.artifacts / "plugins").mkdir(exist_ok=True)
+            shutil.copy(owner.path, run.artifacts / "plugins")
+    run.flush()

@@ -1,0 +1,22 @@
+"""The model that a run stores, with what is needed to use it again."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import nn
+
+from robust_transfer.config.convert import dump
+from robust_transfer.experiment.prepare import Job
+from robust_transfer.experiment.provenance import code_versions
+from robust_transfer.nn.storage import save_model
+
+
+def store_model(folder: Path, job: Job, model: nn.Module) -> None:
+    description = {
+        "classes": job.tasks.train.classes,
+        "dataset": job.registry.name_of(job.config.data),
+        "inputs": asdict(job.tasks.described_inputs),
+        "threat": dump(job.config.threat, job.registry),
+        "plugin_files": code_versions(job.registry)["plugin_files"],
+    }
+    save_model(folder, model, description)

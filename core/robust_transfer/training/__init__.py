@@ -1,0 +1,1 @@
+"""The one training loop, and the `fit` that algorithms call."""
