@@ -5,8 +5,9 @@ from itertools import combinations
 
 import torch
 
-from robust_transfer.contracts import Task, Tasks
+from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.errors import require
+from robust_transfer_plugins.datasets.arrays import Arrays
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,10 @@ class Digits:
             train=task(target, x[train], train),
             test=task(target, x[test], test),
             validation=task(target, x[validation], validation) if len(validation) else None,
+            inputs=Inputs((1, 8, 8), encoding={"layout": "channels_last", "bytes": True}),
         )
+
+    read_inputs = staticmethod(Arrays.read_inputs)
 
 
 OFFERS = {"digits": Digits}

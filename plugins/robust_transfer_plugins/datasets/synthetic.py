@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Task, Tasks
+from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.errors import require
+from robust_transfer_plugins.datasets.arrays import Arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +93,11 @@ class Synthetic:
             test=target(self.test_size, test),
             validation=target(self.validation_size, validation) if self.validation_size else None,
             source_tests=sources(self.source_size),
+            inputs=Inputs((self.dimension,), encoding={"bytes": False}),
             truth=truth,
         )
+
+    read_inputs = staticmethod(Arrays.read_inputs)
 
 
 OFFERS = {"synthetic": Synthetic}

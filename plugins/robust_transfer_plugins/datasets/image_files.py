@@ -1,0 +1,141 @@
+"""Finding image files in a folder or a zip, and decoding them. A zip is never extracted."""
+
+import io
+import os
+import unicodedata
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from robust_transfer.errors import require
+from robust_transfer_plugins.datasets import limits
+from robust_transfer_plugins.datasets.names import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .pbm .pgm .ppm".split())  # noqa: SIM905
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r", "@eadir")
+
+
+class ImageFiles:
+    """The images under a path, by their names relative to it, in sorted order."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._zip: zipfile.ZipFile | None = None
+        self._root = path
+        if path.is_dir():
+            found = list(_walk(path))
+        else:
+            limits.check_file(path)
+            if path.suffix.casefold() in SUFFIXES:
+                self._root, found = path.parent, [path.name]
+            else:
+                with limits.reading(path, "a zip"):
+                    self._zip = zipfile.ZipFile(path)
+                    limits.check_zip(self._zip, path)
+                found = [member.filename for member in self._zip.infolist() if not member.is_dir()]
+                require(len(set(found)) == len(found), f"{path} holds two files of one name.")
+        found = [name for name in found if not any(map(_is_clutter, parts(name)))]
+        found.sort(key=lambda name: "\0".join(parts(name)))
+        self.names = [name for name in found if name.casefold().endswith(SUFFIXES)]
+        self.others = [name for name in found if not name.casefold().endswith(SUFFIXES)]
+        require(self.names, f"{path} holds no image files ({', '.join(SUFFIXES)}).")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._zip:
+            self._zip.close()
+
+    def image(self, name: str) -> "Image":
+        """Upright and opaque, in the mode L or RGB."""
+        from PIL import Image, ImageOps
+
+        where = f"{self._root}{os.sep}{name}"
+        with limits.reading(where, "an image"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            source = io.BytesIO(self._zip.read(name)) if self._zip else where
+            with Image.open(source, formats=_FORMATS) as image:
+                require(
+                    image.width * image.height <= limits.MAX_PIXELS,
+                    f"{where} has {image.width:,}×{image.height:,} pixels, above the limit of "
+                    f"{limits.MAX_PIXELS:,}.",
+                )
+                image.load()
+                ImageOps.exif_transpose(image, in_place=True)
+                return _plain(image, where)
+
+
+def parts(name: str) -> list[str]:
+    """A path's parts, whichever system wrote it."""
+    pieces = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+    return [piece for piece in pieces if piece not in ("", ".", "..")]
+
+
+def pixels(image: "Image", shape: tuple[int, ...], crop: int | None) -> Array:
+    """Bytes of shape (channels, height, width): the central crop, stretched to that size."""
+    from PIL import Image
+
+    channels, height, width = shape
+    if crop is not None:
+        across, down = min(crop, image.width), min(crop, image.height)
+        left, top = (image.width - across) // 2, (image.height - down) // 2
+        image = image.crop((left, top, left + across, top + down))
+    mode = "L" if channels == 1 else "RGB"
+    if image.mode != mode:
+        image = image.convert(mode)
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def has_colour(image: "Image") -> bool:
+    return image.mode == "RGB" and bool(np.ptp(np.asarray(image), axis=2).any())
+
+
+def _plain(image: "Image", where: str) -> "Image":
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips deep images instead of scaling them.
+        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        require(
+            values.min() >= 0 and values.max() <= top,
+            f"{where} has values outside [0, {top}]. Use the dataset `arrays` for such images.",
+        )
+        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert(mode)
+
+
+def _is_clutter(part: str) -> bool:
+    return part.startswith(".") or part.casefold() in _CLUTTER
+
+
+def _walk(root: Path) -> Iterator[str]:
+    """Follows links, except one that leads back to a folder above it."""
+    pending, count = [("", (root.resolve(),))], 0
+    while pending:
+        prefix, trail = pending.pop()
+        with limits.reading(trail[-1], "a folder"), os.scandir(trail[-1]) as entries:
+            for entry in entries:
+                count += 1
+                require(
+                    count <= limits.MAX_FILES,
+                    f"{root} holds more than the limit of {limits.MAX_FILES:,} files.",
+                )
+                if not entry.is_dir():
+                    yield prefix + entry.name
+                elif not _is_clutter(entry.name) and (at := Path(entry).resolve()) not in trail:
+                    pending.append((f"{prefix}{entry.name}/", (*trail, at)))

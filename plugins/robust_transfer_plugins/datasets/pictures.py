@@ -1,0 +1,172 @@
+"""What all sets of labelled images share: their size, and taking another set as the source."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import Dataset, Inputs, Tasks
+from robust_transfer.errors import require
+from robust_transfer_plugins.datasets import limits
+from robust_transfer_plugins.datasets.array_files import read_array
+from robust_transfer_plugins.datasets.arrays import Arrays
+from robust_transfer_plugins.datasets.assembly import Assembly, Rows, tasks_of
+from robust_transfer_plugins.datasets.image_files import ImageFiles, has_colour, pixels
+from robust_transfer_plugins.datasets.names import Array, Names
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+LARGEST_DEFAULT_SIDE = 256
+_SURVEYED = 200
+
+Album = tuple[Rows, Callable[[int], "Image"]]
+"""The rows of a set, and a function that decodes the image of one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pictures(Assembly):
+    size: int | tuple[int, int] | None = None
+    """A side, or [height, width], to resize to. None: the most common size, up to 256."""
+    crop: int | None = None
+    """Keep only the central square of this side, before resizing."""
+    channels: Literal[1, 3] | None = None
+    """None: 3 if the images have colour."""
+    source: Dataset | None = None
+    """Another set of images, whose tasks become sources. It is resized to match."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sides = np.ravel([1 if self.size is None else self.size])
+        require(sides.min() > 0, f"size must be positive, not {self.size}.")
+        require(self.crop is None or self.crop > 0, f"crop must be positive, not {self.crop}.")
+        if self.source is not None:
+            require(
+                isinstance(self.source, Pictures) and self.source.source is None,
+                "source must be `images` or a named set such as `mnist`, with no source itself.",
+            )
+
+    def album(self) -> AbstractContextManager[Album]:
+        raise NotImplementedError
+
+    def load(self, generator: torch.Generator) -> Tasks:
+        with self.album() as (rows, image):
+            plan = self.plan(rows, generator)
+            shape = self._shape(image, plan.reference)
+            parts = (*plan.sources, *plan.source_tests, *plan.target.values())
+            _check_size(sum(len(part.rows) for part in parts), shape)
+            seen: Counter[str] = Counter()
+
+            def watched(row: int) -> "Image":
+                found = image(row)
+                seen["resized"] += self._cropped(found) != shape[1:]
+                seen["greyed"] += shape[0] == 1 and self.channels is None and has_colour(found)
+                return found
+
+            inputs = Inputs(shape, encoding={"crop": self.crop})
+            tasks = self.build(
+                plan, lambda chosen: stack(watched, chosen, shape, self.crop), inputs
+            )
+        note = f"Images have the shape {shape} and lie in [0, 1]; {seen['resized']:,} were resized."
+        tasks = replace(tasks, notes=(*tasks.notes, note))
+        if seen["greyed"]:
+            warning = f"{seen['greyed']:,} colour images are read as grey, like most of the others."
+            tasks = replace(tasks, warnings=(*tasks.warnings, f"{warning} See data.channels."))
+        return self._with_source(tasks, generator)
+
+    @staticmethod
+    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        """New rows from an image, a folder or zip of images, or arrays of the model's shape."""
+        shape, crop = tuple(inputs.shape), inputs.encoding.get("crop")
+        if path.suffix.casefold() in (".npy", ".npz"):
+            return Arrays.read_inputs(path, Inputs(shape, encoding=_ARRAY_ENCODING))
+        if path.is_file() and "ubyte" in path.name:
+            raw = read_array(path)
+            require(raw.ndim == 3 and raw.dtype == np.uint8, f"{path} does not hold IDX images.")
+            x = stack(from_array(raw), np.arange(len(raw)), shape, crop)
+            return x, [str(row) for row in range(len(x))]
+        with ImageFiles(path) as files:
+            rows = np.arange(len(files.names))
+            return stack(lambda row: files.image(files.names[row]), rows, shape, crop), files.names
+
+    def _cropped(self, image: "Image") -> tuple[int, int]:
+        limit = self.crop or max(image.size)
+        return min(image.height, limit), min(image.width, limit)
+
+    def _shape(self, image: Callable[[int], "Image"], reference: Array) -> tuple[int, int, int]:
+        sizes: Counter[tuple[int, int]] = Counter()
+        colour = False
+        if self.size is None or self.channels is None:
+            for row in reference[:: -(-len(reference) // _SURVEYED)]:
+                found = image(row)
+                sizes[self._cropped(found)] += 1
+                colour = colour or has_colour(found)
+        channels = self.channels or (3 if colour else 1)
+        if self.size is not None:
+            height, width = (self.size, self.size) if isinstance(self.size, int) else self.size
+            return channels, height, width
+        height, width = sizes.most_common(1)[0][0]
+        shrink = min(1, LARGEST_DEFAULT_SIDE / max(height, width))
+        return channels, max(1, round(height * shrink)), max(1, round(width * shrink))
+
+    def _with_source(self, tasks: Tasks, generator: torch.Generator) -> Tasks:
+        if not isinstance(self.source, Pictures):
+            return tasks
+        source = replace(self.source, source_size=self.source.source_size or self.source_size)
+        inputs = tasks.described_inputs
+        with source.album() as (rows, image):
+            if rows.tasks is None and isinstance(rows.labels, Names):
+                rows = replace(rows, tasks=Names(np.zeros_like(rows.labels.codes), ("source",)))
+            plan = source.plan_as_sources(rows, int(torch.randint(2**62, (), generator=generator)))
+            used, held = (
+                tasks_of(parts, lambda chosen: stack(image, chosen, inputs.shape, source.crop))
+                for parts in (plan.sources, plan.source_tests)
+            )
+        for task in used:
+            require(task.y.unique().numel() > 1, f"data.source: {task.name!r} has only one class.")
+        taken = {task.name for task in (tasks.train, *tasks.sources)}
+        used, held = (
+            [replace(t, name=f"source-{t.name}") if t.name in taken else t for t in group]
+            for group in (used, held)
+        )
+        augmenter = source if source.augment else self
+        return replace(
+            tasks,
+            sources=(*tasks.sources, *(augmenter.augmented(task, inputs) for task in used)),
+            source_tests=(*tasks.source_tests, *held),
+            notes=(*tasks.notes, *(f"Source: {note}" for note in plan.notes)),
+            warnings=(*tasks.warnings, *plan.warnings),
+        )
+
+
+_ARRAY_ENCODING = {"layout": "channels_last", "bytes": True}
+
+
+def stack(
+    image: Callable[[int], "Image"], rows: Array, shape: tuple[int, ...], crop: int | None
+) -> Tensor:
+    """Decode straight into the one tensor that holds the rows."""
+    _check_size(len(rows), shape)
+    x = np.empty((len(rows), *shape), dtype=np.uint8)
+    for place, row in enumerate(rows):
+        x[place] = pixels(image(row), shape, crop)
+    return torch.from_numpy(x)
+
+
+def from_array(x: Array) -> Callable[[int], "Image"]:
+    """For bytes of shape (rows, height, width) or (rows, height, width, 3)."""
+    from PIL import Image
+
+    return lambda row: Image.fromarray(x[row])
+
+
+def _check_size(rows: int, shape: tuple[int, ...]) -> None:
+    what = f"data.size: holding {rows:,} images of shape {shape}"
+    limits.check_size(rows * math.prod(shape), what)
