@@ -1,0 +1,332 @@
+"""Tables: one file with a task column, or one file a task."""
+
+import warnings as python_warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import Inputs, Tasks
+from robust_transfer.errors import require
+from robust_transfer_plugins.datasets import table_cells, table_features
+from robust_transfer_plugins.datasets.assembly import Plan, Rows
+from robust_transfer_plugins.datasets.labels import Labelled
+from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
+from robust_transfer_plugins.datasets.splitting import TRAIN, USES, Layout
+from robust_transfer_plugins.datasets.table_columns import Columns, Page
+from robust_transfer_plugins.datasets.table_features import Feature
+from robust_transfer_plugins.datasets.table_files import SUFFIXES, Dialect, from_frame, read_sheet
+
+_DECIMALS = {"auto": None, "point": ".", "comma": ",", ".": ".", ",": ","}
+_ROLES = ("label_column", "task_column", "split_column", "group_column", "time_column")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(Dialect, Labelled):
+    """CSV, TSV, Parquet or Excel. Every column with no other role is a feature."""
+
+    path: Path | Mapping[str, Path] | tuple[Path, ...] | None = None
+    """A file; or, for one file a task, a folder, a list, or a mapping from the tasks' names."""
+    frame: Any = None
+    """From Python, a DataFrame, or a mapping from tasks' names to DataFrames."""
+    label_column: str
+    task_column: str | None = None
+    split_column: str | None = None
+    """Marks rows as train, validation or test."""
+    group_column: str | None = None
+    """Rows of one group stay on one side of the target's split."""
+    time_column: str | None = None
+    """The target trains on its earliest rows, and is tested on later ones."""
+    time_format: str | None = None
+    """Such as %d/%m/%Y. None: numbers or ISO dates."""
+    columns: tuple[str, ...] | None = None
+    """The features. None: all other columns."""
+    drop: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    """Columns to encode as categories even if they look like numbers."""
+    missing: Literal["error", "impute", "drop"] = "error"
+    missing_values: tuple[str, ...] = table_cells.MISSING
+    """What stands for a missing value, besides an empty cell."""
+    duplicates: Literal["keep", "drop"] = "keep"
+    decimal: Literal["auto", "point", "comma", ".", ","] = "auto"
+    match_case: bool = False
+    """Whether labels, tasks and categories that differ only in letter case are different."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            (self.path is None) != (self.frame is None),
+            "Give path, the table's file or folder (or from Python a frame, but not both).",
+        )
+        ways = [key for key in _ROLES[2:] if getattr(self, key)]
+        require(len(ways) < 2, f"{' and '.join(ways)} each decide the split. Give only one.")
+        require(
+            self.delimiter in (None, "tab", "\\t", "space")
+            or (len(self.delimiter or "") == 1 and (self.delimiter or "").isascii()),
+            f"delimiter must be one character, tab or space, not {self.delimiter!r}.",
+        )
+        named = [fold(getattr(self, key)) for key in _ROLES if getattr(self, key)]
+        require(len(set(named)) == len(named), f"{', '.join(_ROLES)} must be different columns.")
+        require(
+            fold(self.label_column) not in map(fold, self.columns or ()),
+            f"columns lists the features, so it cannot hold the label {self.label_column!r}.",
+        )
+
+    def load(self, generator: torch.Generator) -> Tasks:
+        features, rows, kept = self._read()
+        plan = self.plan(rows, generator)
+        warnings = list(plan.warnings)
+        by_use = {use: kept[chosen] for use, chosen in _by_use(plan).items()}
+        impute = self.missing == "impute"
+        features = list(table_features.fitted(features, by_use, impute=impute, warnings=warnings))
+        table_features.check_width(features, len(kept))
+        names = tuple(name for feature in features for name in feature.names)
+        encoded = [feature.categories is not None for feature in features for _ in feature.names]
+        encoding = {
+            "columns": [feature.describe() for feature in features],
+            "missing_values": list(self.missing_values),
+            "match_case": self.match_case,
+            "decimal": self.decimal,
+            "delimiter": self.delimiter,
+            "header": self.header and list(self.header),
+            "label": self.label_column,
+        }
+        inputs = Inputs((len(names),), names, tuple(np.flatnonzero(encoded).tolist()), encoding)
+        tasks = self.build(plan, lambda at: table_features.encode(features, kept[at]), inputs)
+        positions = {use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()}
+        return replace(tasks, warnings=tuple(warnings), positions=positions)
+
+    @staticmethod
+    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        """New rows, named by their number in the file. Columns are found by name."""
+        encoding, header = inputs.encoding, inputs.encoding["header"]
+        dialect = Dialect(delimiter=encoding["delimiter"], header=header and tuple(header))
+        sheet = read_sheet(path, dialect, [column["name"] for column in encoding["columns"]])
+        page = Page(sheet, _DECIMALS[encoding["decimal"]])
+        table = Columns([page], encoding["missing_values"], encoding["match_case"])
+        features = []
+        for column in encoding["columns"]:
+            name = table.header(column["name"], "The model needs all of its features")
+            if column["categories"] is None:
+                feature = table_features.numeric(table, name, "The model needs one there.")
+            else:
+                found = table_features.categorical(table, name)
+                feature = found.restricted(column["categories"], encoding["match_case"])
+                if (unseen := feature.values == -2).any():
+                    problem = "{} is a new category, so it is encoded as none of the known ones."
+                    fault = table.fault(int(unseen.argmax()), name, problem)
+                    python_warnings.warn(str(fault), stacklevel=2)
+            if column["fill"] is None:
+                advice = "Only a model trained with data.missing=impute can fill it in."
+                table.refuse(feature.absent, name, f"{{}} is a missing value. {advice}")
+            features.append(replace(feature, fill=column["fill"]))
+        return table_features.encode(features, np.arange(len(table))), list(map(str, page.numbers))
+
+    def _read(self) -> tuple[list[Feature], Rows, Array]:
+        """The features of every row, what is known of the kept rows, and which those are."""
+        pages = self._pages()
+        table = Columns(list(pages.values()), self.missing_values, self.match_case)
+        roles = {
+            key: table.header(getattr(self, key), f"data.{key}")
+            for key in _ROLES
+            if getattr(self, key) is not None
+        }
+        notes: list[str] = []
+        features = self._features(table, roles, notes)
+        marks = {key: self._marks(table, key, name) for key, name in roles.items()}
+        tasks = marks["task_column"][0] if self.task_column else None
+        if tasks is None and list(pages) != [""]:
+            tasks = Names.spelt(np.repeat(np.arange(len(pages)), table.sizes), list(pages))
+        gaps = {roles[key]: absent for key, (_, absent) in marks.items()}
+        kept = self._complete(table, features, gaps)
+        if self.duplicates == "drop":
+            kept = self._distinct(table, features, tasks, kept)
+        values = {key: _at(column, kept) for key, (column, _) in marks.items()}
+        labels, note = self._labels(table, roles["label_column"], values["label_column"], kept)
+        layout = Layout(*(values.get(key) for key in _ROLES[2:]))
+        rows = Rows(labels, tasks and _at(tasks, kept), layout, (note, *notes), (*table.warnings,))
+        return features, rows, kept
+
+    def _pages(self) -> dict[str, Page]:
+        """Each sheet under the task that it stands for, or under "" if it is the only one."""
+        decimal = _DECIMALS[self.decimal]
+        if self.frame is not None:
+            frames = self.frame if isinstance(self.frame, Mapping) else {"": self.frame}
+            require(frames, "data.frame is empty.")
+            return {
+                name: Page(from_frame(frame, f"data.frame.{name}".rstrip(".")), decimal)
+                for name, frame in frames.items()
+            }
+        files = _files(self.path or ())
+        expected = [self.label_column]
+        return {name: Page(read_sheet(p, self, expected), decimal) for name, p in files.items()}
+
+    def _features(
+        self, table: Columns, roles: Mapping[str, str], notes: list[str]
+    ) -> list[Feature]:
+        headers = {fold(h): h for page in reversed(table.pages) for h in page.headers}
+        for name in self.drop:
+            find(name, list(headers.values()), "data.drop", "column")
+        skipped = {fold(name) for name in self.drop}
+        if self.columns is None:
+            skipped |= {fold(name) for name in roles.values()}
+        extra = [h for h in headers.values() if h not in table.pages[0]]
+        wanted = [*table.pages[0].headers, *extra] if self.columns is None else self.columns
+        forced = {table.header(name, "data.categorical") for name in self.categorical}
+        features = []
+        if any(page.has_index for page in table.pages):
+            notes.append("The column with no name is read as an index, not as a feature.")
+        for name in dict.fromkeys(name for name in wanted if fold(name) not in skipped):
+            key = "data.columns" if self.columns else "The files' columns differ (see data.drop)"
+            name = table.header(name, key)
+            if name in forced:
+                features.append(table_features.categorical(table, name))
+            elif isinstance(
+                found := table_features.inferred(table, name, chosen=bool(self.columns)), str
+            ):
+                table.warnings.append(f"The column {name!r} is no feature, as it {found}.")
+            else:
+                features.append(found)
+        require(features, f"{table.pages[0].origin} has no column left to use as a feature.")
+        if encoded := [feature.name for feature in features if feature.categories is not None]:
+            notes.append(f"Encoded as categories, and fixed by default: {listing(encoded, 30)}.")
+        return features
+
+    def _marks(self, table: Columns, key: str, name: str) -> tuple[Any, Array]:
+        """A column with a role, and the rows in which it is missing."""
+        if key in ("label_column", "time_column"):
+            if key == "label_column" and self.kind == "classification" and self.threshold is None:
+                return table.names(name)
+            advice = "If the labels are names, set data.kind=classification."
+            numeric = self.kind == "regression" or self.threshold is not None
+            if key == "time_column" or numeric:
+                advice = "Correct it."
+            optional = key == "time_column" or not numeric
+            values = (
+                None
+                if key == "time_column" and self.time_format
+                else table.numbers(name, advice, optional=optional)
+            )
+            if values is not None:
+                return values, np.isnan(values)
+            return table.names(name) if key == "label_column" else self._times(table, name)
+        names, absent = table.names(name, only_empty_is_missing=True)
+        if key == "split_column":
+            uses = np.take([*(USES.get(fold(n), -1) for n in names.names), TRAIN], names.codes)
+            table.refuse(uses < 0, name, "{} is not train, validation or test.")
+            return uses, absent
+        return (names if key == "task_column" else names.codes), absent
+
+    def _times(self, table: Columns, name: str) -> tuple[Array, Array]:
+        text = table.text(name)
+        times, absent = (
+            table_cells.as_times(text, self.time_format),
+            table_cells.among(text, self.missing_values),
+        )
+        form = self.time_format or "2024-01-31"
+        advice = "Give the form in data.time_format, such as %d/%m/%Y."
+        table.refuse(np.isnan(times) & ~absent, name, f"{{}} is not a date like {form}. {advice}")
+        return times, absent
+
+    def _labels(
+        self, table: Columns, name: str, values: Names | Array, kept: Array
+    ) -> tuple[Names | Array, str]:
+        what = f"The label {name!r}"
+        if isinstance(values, Names):
+            count = len(np.unique(values.codes))
+            require(
+                self.kind != "auto" or count <= max(20, len(kept) / 2),
+                f"{what} has {count:,} different texts, such as {values.names[0]!r}. Make them "
+                "plain numbers, or if they are classes, set data.kind=classification.",
+            )
+        labels, note = self.interpret(values, what)
+        if isinstance(labels, Names) and not isinstance(values, Names) and self.threshold is None:
+            # Classes such as 01 keep their names.
+            spelt = _at(table.names(name)[0], kept)
+            if any(len(n) > 1 and n.isdigit() and n[0] == "0" for n in spelt.names):
+                return spelt, note
+        return labels, note
+
+    def _complete(
+        self, table: Columns, features: Sequence[Feature], gaps: Mapping[str, Array]
+    ) -> Array:
+        """The rows to keep, given the missing values in the features and in other columns."""
+        holes = {f.name: absent for f in features if (absent := f.absent).any()}
+        gaps = {name: absent for name, absent in gaps.items() if absent.any()}
+        if self.missing == "impute" and holes:
+            table.warnings.append(
+                f"{sum(int(hole.sum()) for hole in holes.values()):,} missing values in "
+                f"{listing(list(holes))} are filled with the median, or the most common category, "
+                "of source rows (of training rows, where the sources have none)."
+            )
+        elif self.missing != "impute":
+            gaps |= holes
+        if not gaps:
+            return np.arange(len(table))
+        if self.missing == "error":
+            name = min(gaps, key=lambda column: gaps[column].argmax())
+            advice = (
+                "Set data.missing to impute or drop (or, if it is a name, data.missing_values)."
+            )
+            table.refuse(gaps[name], name, f"{{}} is a missing value. {advice}")
+        incomplete = np.logical_or.reduce(list(gaps.values()))
+        require(not incomplete.all(), f"data: every row lacks a value in {listing(list(gaps))}.")
+        table.warnings.append(
+            f"{incomplete.sum():,} of {len(table):,} rows are dropped for missing values in "
+            f"{listing(list(gaps))}."
+        )
+        return np.flatnonzero(~incomplete)
+
+    def _distinct(
+        self, table: Columns, features: Sequence[Feature], tasks: Names | None, kept: Array
+    ) -> Array:
+        """The first of equal rows in each task. A source also loses the rows of the target."""
+        identity = table_features.identities(features)[kept]
+        owner = tasks.codes[kept] if tasks else np.zeros(len(kept), np.int64)
+        keep = np.zeros(len(kept), bool)
+        keep[np.unique(owner * len(table) + identity, return_index=True)[1]] = True
+        if tasks and self.target_task and not self.class_groups:
+            ours = owner == find(self.target_task, tasks.names, "data.target_task", "task")
+            keep &= ours | ~np.isin(identity, identity[ours])
+        if not keep.all():
+            table.warnings.append(
+                f"{(~keep).sum():,} of {len(kept):,} rows are dropped as duplicates of others."
+            )
+        return kept[keep]
+
+
+def _at(column: Any, rows: Array) -> Any:
+    return replace(column, codes=column.codes[rows]) if isinstance(column, Names) else column[rows]
+
+
+def _by_use(plan: Plan) -> dict[str, Array]:
+    held_out = [part.rows for use, part in plan.target.items() if use != "train"]
+    train = plan.target["train"].rows
+    return {"reference": plan.reference, "train": train, "held_out": np.concatenate(held_out)}
+
+
+def _files(path: Path | Mapping[str, Path] | Sequence[Path]) -> dict[str, Path]:
+    if isinstance(path, Mapping):
+        require(path, "data.path names no files.")
+        return dict(path)
+    if isinstance(path, Path):
+        if not path.is_dir():
+            return {"": path}
+        found = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "~$"))]
+        listed = [p for p in found if p.suffix.casefold() in SUFFIXES]
+        require(listed, f"data.path: {path} holds no tables ({', '.join(SUFFIXES)}).")
+        path = listed
+    files = {file.stem: file for file in path}
+    require(files, "data.path names no files.")
+    require(
+        len(files) == len(path),
+        "data.path: two files have the same name. Name each task, as in {north: a.csv, ...}.",
+    )
+    return files
+
+
+OFFERS = {"table": Table}

@@ -1,0 +1,193 @@
+"""One or more sheets as a single table, whose messages name the file, row and column."""
+
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from robust_transfer.errors import InputError, choices, require
+from robust_transfer_plugins.datasets import table_cells as cells
+from robust_transfer_plugins.datasets.names import Array, Names, fold, listing, number
+from robust_transfer_plugins.datasets.table_files import Cells, Sheet
+
+_UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__|\.\.\.1")
+_SAMPLE = 500
+
+
+class Page:
+    """A sheet without its empty rows and columns, with columns found by name."""
+
+    def __init__(self, sheet: Sheet, decimal: str | None) -> None:
+        import pyarrow as pa
+
+        self.origin, self._delimiter, self.firm = sheet.origin, sheet.delimiter, decimal is not None
+        self._decimal = decimal
+        empty = np.arange(len(sheet.numbers))
+        for column in sheet.columns:
+            if len(empty) and not pa.types.is_nested(column.type):
+                part = column if len(empty) == len(column) else column.take(empty)
+                empty = empty[_blank(part)]
+        kept = np.delete(np.arange(len(sheet.numbers)), empty)
+        require(len(kept), f"{self.origin} has a header but no rows.")
+        self.numbers = sheet.numbers[kept]
+        self.headers: list[str] = []
+        self._columns: dict[str, list[tuple[str, Cells]]] = {}
+        self.has_index = False
+        for place, (header, column) in enumerate(zip(sheet.headers, sheet.columns, strict=True)):
+            header = " ".join(header.replace("\ufeff", "").split())
+            if not _UNNAMED.fullmatch(fold(header)):
+                self.headers.append(header)
+                entry = (header, _without(column, empty))
+                self._columns.setdefault(fold(header), []).append(entry)
+            elif not (blank := _blank(column)).all():
+                require(
+                    not self.headers or header,
+                    f"{self.origin}, row {sheet.numbers[blank.argmin()]}: column {place + 1} has "
+                    "a value but no header. Name the column, or look for a stray delimiter.",
+                )
+                self.has_index = True
+
+    def __contains__(self, name: str) -> bool:
+        return fold(name) in self._columns
+
+    def column(self, name: str, key: str) -> tuple[str, Cells]:
+        """The header as the file spells it, and the cells."""
+        import pyarrow as pa
+
+        if name not in self:
+            hint = choices(name, self.headers)
+            if all(np.isfinite(number(header)) for header in self.headers[:-1] or self.headers):
+                hint += " If the file has no header, name its columns in data.header."
+            elif len(self.headers) == 1 and self._delimiter:
+                hint = f"Its only column is {self.headers[0][:60]!r}. Set data.delimiter."
+            raise InputError(f"{key}: {self.origin} has no column {name!r}. {hint}")
+        found = self._columns[fold(name)]
+        found = [entry for entry in found if entry[0] == name] or found
+        require(len(found) == 1, f"{self.origin} has more than one column {name!r}.")
+        header, column = found[0]
+        require(
+            not (pa.types.is_nested(column.type) or "binary" in str(column.type)),
+            f"{self.origin}: the column {name!r} holds {column.type}. List it in data.drop.",
+        )
+        return header, column
+
+    @cached_property
+    def decimal(self) -> str | None:
+        """The decimal mark that the file's numbers show, or else that its delimiter implies."""
+        import pyarrow as pa
+
+        if self._decimal:
+            return self._decimal
+        columns = [column for group in self._columns.values() for _, column in group]
+        step = -(-len(self.numbers) // _SAMPLE)
+        rows = np.arange(0, len(self.numbers), step)
+        sample = [cells.as_text(c.take(rows)) for c in columns[:200] if cells.is_text(c)]
+        chunks = [chunk for text in sample for chunk in getattr(text, "chunks", [text])]
+        votes = cells.decimal_votes(pa.chunked_array(chunks, pa.string()))
+        if any(votes.values()):
+            return max(votes, key=votes.__getitem__)
+        commas = any(cells.matching(text, r"^[+-]?\d+,\d{3}$").any() for text in sample)
+        return None if commas or self._delimiter == ";" else "."
+
+
+def _blank(column: Cells) -> Array:
+    if cells.is_text(column):
+        return cells.among(cells.as_text(column), ())
+    return np.asarray(column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+
+
+def _without(column: Cells, rows: Array) -> Cells:
+    """Slices cost no memory, so a few empty rows do not copy a large table."""
+    import pyarrow as pa
+
+    if not len(rows):
+        return column
+    if len(rows) > 100:
+        return column.take(np.delete(np.arange(len(column)), rows))
+    starts, ends = [0, *(rows + 1)], [*rows, len(column)]
+    pieces = [column[start:end] for start, end in zip(starts, ends, strict=True)]
+    return pa.chunked_array([c for p in pieces for c in getattr(p, "chunks", [p])], column.type)
+
+
+class Columns:
+    """The rows of all the pages, in order."""
+
+    def __init__(self, pages: Sequence[Page], missing: Collection[str], match_case: bool) -> None:
+        self.pages, self.missing, self.match_case = pages, missing, match_case
+        self.sizes = [len(page.numbers) for page in pages]
+        self.warnings: list[str] = []
+
+    def __len__(self) -> int:
+        return sum(self.sizes)
+
+    def header(self, name: str, key: str) -> str:
+        return [page.column(name, key)[0] for page in self.pages][0]  # noqa: RUF015 (checks all)
+
+    def fault(self, row: int, name: str, problem: str) -> InputError:
+        """An error about one cell. `{}` in the problem stands for what the cell holds."""
+        starts = np.cumsum([0, *self.sizes])
+        index = int(starts.searchsorted(row, side="right")) - 1
+        page, row = self.pages[index], int(row - starts[index])
+        cell = cells.as_text(page.column(name, "data")[1][row : row + 1])[0].as_py()
+        problem = problem.replace("{}", repr(cell[:40]) if cell else "an empty cell")
+        return InputError(f"{page.origin}, row {page.numbers[row]}, column {name!r}: {problem}")
+
+    def refuse(self, rows: Array, name: str, problem: str) -> None:
+        """Raise a fault about the first of the marked rows, if there is one."""
+        if rows.any():
+            raise self.fault(int(rows.argmax()), name, problem)
+
+    def text(self, name: str) -> Cells:
+        import pyarrow as pa
+
+        texts = [cells.as_text(page.column(name, "data")[1]) for page in self.pages]
+        return pa.chunked_array([c for t in texts for c in getattr(t, "chunks", [t])], pa.string())
+
+    def is_declared_categorical(self, name: str) -> bool:
+        return any("dictionary" in str(page.column(name, "data")[1].type) for page in self.pages)
+
+    def numbers(self, name: str, advice: str, *, optional: bool = False) -> Array | None:
+        """NaN marks a missing value. An `optional` column that is mostly text gives None."""
+        parts = [
+            cells.as_numbers(
+                page.column(name, "data")[1], page.decimal, self.missing, firm=page.firm
+            )
+            for page in self.pages
+        ]
+        values, text = (np.concatenate([getattr(p, a) for p in parts]) for a in ("values", "text"))
+        if optional and text.sum() > (~np.isnan(values)).sum():
+            return None
+        self.refuse(text, name, f"{{}} is not a number. {advice}")
+        for start, part in zip(np.cumsum([0, *self.sizes]), parts, strict=False):
+            if part.ambiguous is not None:
+                raise self.fault(
+                    start + part.ambiguous,
+                    name,
+                    "{} could have a decimal mark or a thousands separator. "
+                    "Set data.decimal to point or comma.",
+                )
+        too_large = np.abs(values) > np.finfo(np.float32).max
+        self.refuse(too_large, name, "{} is infinite, or too large for a 32-bit float.")
+        return np.asarray(values)
+
+    def names(self, name: str, *, only_empty_is_missing: bool = False) -> tuple[Names, Array]:
+        """The names, and which rows have none."""
+        import pyarrow.compute as pc
+
+        text = self.text(name)
+        self.refuse(
+            cells.matching(text, r"\n.*[,;\t|].*(\n|$)"),
+            name,
+            "{} runs over several rows. Is a quotation mark left open?",
+        )
+        absent = cells.among(text, () if only_empty_is_missing else self.missing)
+        names, merged = cells.as_names(pc.filter(text, ~absent), match_case=self.match_case)
+        if merged:
+            self.warnings.append(
+                f"In the column {name!r}, names that differ only in letter case are read as one, "
+                f"such as {listing(merged[0])}. data.match_case=true keeps them apart."
+            )
+        codes = np.full(len(self), -1)
+        codes[~absent] = names.codes
+        return Names(codes, names.names), absent

@@ -1,0 +1,270 @@
+"""CSV, TSV, Excel and Parquet files, and DataFrames, as columns of untyped cells."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robust_transfer.errors import InputError, require
+from robust_transfer.text import read_text
+from robust_transfer_plugins.datasets import limits
+from robust_transfer_plugins.datasets.names import Array, find, fold, listing, spell
+
+Cells = Any
+"""A pyarrow array. pyarrow is slow to import and has no annotations."""
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".parquet", ".pq")
+_DELIMITERS = "\t;,|"
+_HEAD_ROWS, _HEAD_CHARACTERS = 200, 4_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    origin: str
+    headers: Sequence[str]
+    columns: Sequence[Cells]
+    numbers: Array
+    """Each row's number, as a spreadsheet or an editor shows it."""
+    delimiter: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    """How the file is written. Each setting is needed only where the file leaves it open."""
+
+    delimiter: str | None = None
+    """One character, `tab`, or `space` for any run of blanks."""
+    sheet: str | None = None
+    """Of an Excel file."""
+    header: tuple[str, ...] | None = None
+    """The names of the columns, for a text or Excel file that has none."""
+
+
+def read_sheet(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
+    """The table in a file. Its header is the first full row with one of the expected names."""
+    limits.check_file(path)
+    with limits.reading(path, "a table"), path.open("rb") as file:
+        start = file.read(4)
+    require(
+        start != b"\xd0\xcf\x11\xe0", f"{path} is an old or locked Excel file. Save it as .xlsx."
+    )
+    expected = {fold(name) for name in expected}
+    if start == b"PAR1" or path.suffix.casefold() in (".parquet", ".pq"):
+        return _parquet(path)
+    if start == b"PK\3\4" or path.suffix.casefold() in (".xlsx", ".xlsm"):
+        return _excel(path, dialect, expected)
+    return _delimited(path, dialect, expected)
+
+
+def from_frame(frame: Any, origin: str) -> Sheet:
+    import pandas as pd
+    import pyarrow as pa
+
+    require(isinstance(frame, pd.DataFrame), f"{origin} must be a pandas DataFrame.")
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(named) if named else frame
+    columns = []
+    for _, series in frame.items():
+        try:
+            columns.append(pa.chunked_array(pa.array(series, from_pandas=True)))
+        except (pa.ArrowException, TypeError, OverflowError):  # a column of mixed types
+            columns.append(pa.array(series.astype("string"), from_pandas=True))
+    return Sheet(origin, [str(name) for name in frame.columns], columns, np.arange(len(frame)))
+
+
+def _parquet(path: Path) -> Sheet:
+    from pyarrow import parquet
+
+    with limits.reading(path, "Parquet"), parquet.ParquetFile(path) as file:
+        facts = file.metadata
+        stored = sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups))
+        limits.check_size(max(stored, 8 * facts.num_rows * facts.num_columns), str(path))
+        table = file.read()
+    return Sheet(str(path), table.column_names, table.columns, np.arange(len(table)) + 1)
+
+
+def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
+    import openpyxl
+    import pyarrow as pa
+
+    def cells(sheet: Any) -> Iterable[list[str]]:
+        sheet.reset_dimensions()  # some programs write the wrong ones
+        for row in sheet.iter_rows(values_only=True):
+            yield _trimmed(["" if cell is None else spell(cell) for cell in row])
+
+    with limits.reading(path, "Excel"), path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about styles and other things that are not cells
+        limits.check_zip(zipfile.ZipFile(file), path)
+        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+        titles = [sheet.title for sheet in sheets]
+        if dialect.sheet is not None:
+            sheets = [sheets[find(dialect.sheet, titles, "data.sheet", "sheet")]]
+        heads = [(sheet, list(islice(cells(sheet), _HEAD_ROWS))) for sheet in sheets]
+        scored = [(_header(head, expected), sheet) for sheet, head in heads if any(head)]
+        require(scored, f"{path} is empty.")
+        scored = [entry for entry in scored if entry[0][0]] or scored[:1]
+        require(
+            len(scored) == 1,
+            f"{path} has tables in the sheets {listing([sheet.title for _, sheet in scored])}. "
+            "Choose one with data.sheet.",
+        )
+        (_, _, start), sheet = scored[0]
+        rows, size = [], 0
+        for row in cells(sheet):
+            rows.append(row)
+            size += len(row) + 1
+            limits.check_size(64 * size, str(path))
+    headers, start = (list(dialect.header), 0) if dialect.header else (rows[start], start + 1)
+    rows = rows[start:]
+    width = max([len(headers), *map(len, rows)])
+    limits.check_size(8 * width * len(rows), str(path))
+    columns = [
+        pa.array([row[index] if index < len(row) else "" for row in rows], pa.string())
+        for index in range(width)
+    ]
+    headers = headers + [""] * (width - len(headers))
+    return Sheet(str(path), headers, columns, np.arange(len(rows)) + start + 1)
+
+
+def _delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
+    text = read_text(path, max_bytes=limits.MAX_TEXT_BYTES).rstrip("\x1a")
+    require(text and not text.isspace(), f"{path} is empty.")
+    delimiters = {"tab": "\t", "\\t": "\t", "space": "\t", None: _DELIMITERS}.get(
+        dialect.delimiter, dialect.delimiter or ""
+    )
+    if dialect.delimiter == "space":
+        lines = (re.findall(r'"[^"]*"|\S+', line) for line in text.splitlines())
+        text = "\n".join("\t".join(line) for line in lines)
+    with limits.reading(path, "a table"):
+        heads = {delimiter: _head(text, delimiter) for delimiter in delimiters}
+    delimiter = max(heads, key=lambda candidate: _header(heads[candidate], expected)[:2])
+    head, ends = heads[delimiter], _ends(text, delimiter)
+    start = _header(head, expected)[2]
+    headers, start = (list(dialect.header), 0) if dialect.header else (head[start], start + 1)
+    require(
+        len(headers) <= limits.MAX_FEATURES,
+        f"{path} has more than the limit of {limits.MAX_FEATURES:,} columns.",
+    )
+    body = [row for row in head[start:] if any(row)]
+    if _lacks_index_header(headers, body):
+        headers = ["", *headers]
+    headers = _trimmed(headers)
+    # Every row may end in a delimiter, and the parser is fastest when it knows.
+    usual = Counter(map(len, body)).most_common(1)[0][0] if body else 0
+    data = text[ends[start] :].encode()
+    del text
+    columns, numbers = _parse(data, delimiter, len(headers), max(usual, len(headers)), path, start)
+    headers = headers + [""] * (len(columns) - len(headers))
+    return Sheet(str(path), headers, columns, numbers, delimiter)
+
+
+def _reader(lines: Iterable[str], delimiter: str) -> Iterable[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _head(text: str, delimiter: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    try:
+        for row in islice(_reader(io.StringIO(text[:_HEAD_CHARACTERS], ""), delimiter), _HEAD_ROWS):
+            rows.append([cell.strip() for cell in row])
+    except csv.Error:  # under the wrong delimiter, a wide row is one enormous cell
+        return rows or [[""]]
+    return rows
+
+
+def _ends(text: str, delimiter: str) -> Sequence[int]:
+    """Where the text continues after 0, 1, 2, ... rows."""
+    stream, ends = io.StringIO(text[:_HEAD_CHARACTERS], ""), [0]
+    try:
+        for _ in islice(_reader(stream, delimiter), _HEAD_ROWS):
+            ends.append(stream.tell())
+    except csv.Error:
+        ends.append(stream.tell())
+    return ends
+
+
+def _header(rows: Sequence[list[str]], expected: Collection[str]) -> tuple[bool, int, int]:
+    """Whether a row has an expected name, the usual width of a row, and the header's position."""
+    filled = [sum(map(bool, row)) for row in rows]
+    widths = sorted(count for count in filled if count > 1)
+    usual = widths[len(widths) // 2] if widths else 1
+    named = [i for i, row in enumerate(rows) if any(fold(cell) in expected for cell in row)]
+    full = [i for i, count in enumerate(filled) if count >= max(0.6 * usual, min(usual, 2))]
+    # The header can be the only row that names a column with no cells.
+    start = next((i for i in named if i in full), full[0] if full else 0)
+    consistent = sum(len(row) == len(rows[start]) for row in rows[start:]) > len(rows[start:]) / 2
+    return start in named, usual if consistent else 0, start
+
+
+def _lacks_index_header(headers: Sequence[str], body: Sequence[list[str]]) -> bool:
+    """R writes row names, and no header cell for them."""
+    return (
+        len(body) > 1
+        and all(len(row) == len(headers) + 1 and row[0].isdigit() for row in body)
+        and any(row[-1] for row in body)
+        and [int(row[0]) for row in body] == list(range(1, len(body) + 1))
+    )
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
+
+
+def _parse(
+    data: bytes, delimiter: str, named: int, width: int, path: Path, above: int
+) -> tuple[list[Cells], Array]:
+    """Text columns and row numbers. Rows differ in length only by empty cells at their ends."""
+    import pyarrow as pa
+    from pyarrow import csv as arrow_csv
+
+    require(data and not data.isspace(), f"{path} has a header but no rows.")
+    odd: dict[int, list[str]] = {}
+    faults = []
+
+    def handle(row: Any) -> str:
+        cells = next(iter(_reader([row.text[:100_000]], delimiter)))
+        used = len(_trimmed(cells))
+        if used and (len(cells) < named or used > width):
+            faults.append(
+                f"{path}, row {above + row.number}: {len(cells)} cells under a header of {named}, "
+                f"starting {row.text[:30]!r}. Is the row cut short, or is a {delimiter!r} or a "
+                "quotation mark out of place?"
+            )
+            return "error"
+        odd[row.number] = (cells + [""] * width)[:width]
+        return "skip"
+
+    names = [str(index) for index in range(width)]
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
+            arrow_csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=handle,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowException as error:
+        fault = f"{path} cannot be read as a table. Is a quotation mark left open?"
+        raise InputError(faults[0] if faults else fault) from error
+    numbers = np.arange(len(table) + len(odd)) + 1
+    if odd:
+        extra = pa.table(list(map(list, zip(*odd.values(), strict=True))), names=names)
+        found = np.concatenate([np.setdiff1d(numbers, list(odd)), list(odd)])
+        table = pa.concat_tables([table, extra]).take(found.argsort())
+    return table.columns, numbers + above
