@@ -1,36 +1,23 @@
 """Named quantities, each computed when it is first read, and only once."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 
-from robust_transfer.bounds.evidence import Evidence, Split
+from robust_transfer.bounds import providers
+from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.contracts import Quantity, Unavailable
 from robust_transfer.errors import choices
 
-
-def _rows(split: Split, evidence: Evidence) -> Quantity:
-    return Quantity(len(evidence.task(split)), "exact", rows=split)
+Provider = Callable[["Quantities"], Quantity]
 
 
-def _measured(split: Split, level: str, measure: str, evidence: Evidence) -> Quantity:
-    value = getattr(evidence.report(split), f"{level}_{measure}")
-    if value is None:
-        raise Unavailable(f"the {level} {measure} was not computed")
-    if level == "attacked":  # an attack can miss the worst case, and so flatters an upper bound
-        return Quantity(value, "lower_bound", rows=split, optimistic=True)
-    return Quantity(value, "exact" if level == "clean" else "upper_bound", rows=split)
-
-
-_SPLITS: tuple[Split, ...] = ("train", "heldout")
-PROVIDERS: dict[str, Callable[[Evidence], Quantity]] = {
-    **{f"{split}/rows": partial(_rows, split) for split in _SPLITS},
-    **{
-        f"{split}/{level}_{measure}": partial(_measured, split, level, measure)
-        for split in _SPLITS
-        for level in ("clean", "attacked", "certified")
-        for measure in ("error", "loss")
-    },
-}
+@cache
+def all_providers() -> dict[str, Provider]:
+    names = (f"{providers.__name__}.{m.name}" for m in iter_modules(providers.__path__))
+    offers = (getattr(import_module(name), "PROVIDERS", {}) for name in names)
+    return {name: provider for offer in offers for name, provider in offer.items()}
 
 
 class Quantities:
@@ -39,11 +26,11 @@ class Quantities:
         self._known: dict[str, Quantity | Unavailable] = {}
 
     def get(self, name: str) -> Quantity:
-        if name not in PROVIDERS:
-            raise Unavailable(f"there is no quantity {name!r}. {choices(name, PROVIDERS)}")
+        if name not in all_providers():
+            raise Unavailable(f"there is no quantity {name!r}. {choices(name, all_providers())}")
         if name not in self._known:
             try:
-                self._known[name] = PROVIDERS[name](self.evidence)
+                self._known[name] = all_providers()[name](self)
             except Unavailable as error:
                 self._known[name] = error
         found = self._known[name]

@@ -27,15 +27,14 @@ def _most_covering(y: Tensor, tolerance: float) -> Tensor:
     y = y.sort().values
     ends = torch.searchsorted(y, y + 2 * tolerance, right=True)
     start = (ends - torch.arange(len(y))).argmax()
-    middle: Tensor = (y[start] + y[ends[start] - 1]) / 2
-    return middle
+    return (y[start] + y[ends[start] - 1]) / 2
 
 
 def _least_loss(train: Task, scoring: Scoring) -> Tensor:
     labels, counts = (train.y.double() if train.classes is None else train.y).unique(
         return_counts=True
     )
-    shares = counts.double() / len(train)
+    shares: Tensor = counts.double() / len(train)
 
     def risk(outputs: Tensor) -> Tensor:
         return shares @ scoring.losses(outputs.expand(len(labels), -1), labels)
