@@ -36,6 +36,11 @@ def train_heads(
     return model
 
 
+def _is_pretrained(setup: Setup) -> bool:
+    """A representation that declares itself `frozen` takes the place of stage 1."""
+    return bool(getattr(setup.representation, "frozen", False))
+
+
 @dataclass(frozen=True)
 class MTRL:
     """Learn one representation from all sources, freeze it, and fit the target's head on it."""
@@ -45,12 +50,14 @@ class MTRL:
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         require(
-            sources, "The algorithm mtrl needs source tasks, but the data has none. Use scratch."
+            sources or _is_pretrained(setup),
+            "The algorithm mtrl needs source tasks, but the data has none. Use algorithm=scratch.",
         )
 
     def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:
         """Scratch trains as the sources do, on the target's objective, for both stages' steps."""
         rows = sum(map(len, {id(task.x): task for task in sources}.values()))
+        rows = rows or self.source.batch_size
         steps = self.source.epochs_for(rows) * -(-rows // self.source.batch_size)
         training = replace(
             self.source,
@@ -62,11 +69,13 @@ class MTRL:
         )
         return {"scratch": {"algorithm": {"name": "scratch", "target": asdict(training)}}}
 
-    def pretrain(self, sources: Sequence[Task], fit: Fit) -> MultiTask:
+    def pretrain(self, sources: Sequence[Task], fit: Fit) -> MultiTask | None:
+        if _is_pretrained(fit.setup):
+            return None
         return train_heads("source", fit.body(sources), sources, self.source, fit)
 
-    def adapt(self, transferred: MultiTask, target_train: Task, fit: Fit) -> nn.Module:
-        body = Frozen(copy.deepcopy(transferred.body))
+    def adapt(self, transferred: MultiTask | None, target_train: Task, fit: Fit) -> nn.Module:
+        body = Frozen(copy.deepcopy(transferred.body if transferred else fit.body([target_train])))
         fit.record({"lam": self.target.lam})
         return train_heads("target", body, [target_train], self.target, fit).task_model(0)
 
