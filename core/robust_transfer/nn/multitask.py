@@ -41,13 +41,25 @@ class Heads(nn.Module):
     def matrix(self) -> Tensor:
         return self.start + self.unit * self.free
 
-    def forward(self, features: Tensor, task: Tensor) -> Tensor:
-        """Outputs (rows, K) of each row's own task."""
-        matrix = self.matrix()
+    def forward(self, features: Tensor, task: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Outputs (pairs, K): row `rows[i]` of the features through the head of `task[i]`."""
+        return _paired(self.matrix(), features, task, rows)
+
+    def spread(self, radius: Tensor, task: Tensor, rows: Tensor | None = None) -> Tensor:
+        """How far those outputs can move when each feature moves by up to its radius."""
+        sizes = nn.functional.pad(self.matrix()[..., :-1].abs(), (0, 1))
+        return _paired(sizes, radius, task, rows)
+
+
+def _paired(matrix: Tensor, features: Tensor, task: Tensor, rows: Tensor | None) -> Tensor:
+    """One matrix product for all tasks is quicker than copying out a head for each pair."""
+    flat = matrix.flatten(0, 1)
+    outputs = nn.functional.linear(features, flat[:, :-1], flat[:, -1])
+    if rows is None:
         if len(matrix) == 1:
-            return nn.functional.linear(features, matrix[0, :, :-1], matrix[0, :, -1])
-        chosen = matrix.index_select(0, task)
-        return (chosen[..., :-1] * features[:, None]).sum(2) + chosen[..., -1]
+            return outputs
+        rows = torch.arange(len(features), device=features.device)
+    return outputs.view(-1, matrix.shape[1]).index_select(0, rows * len(matrix) + task)
 
 
 class MultiTask(nn.Module):

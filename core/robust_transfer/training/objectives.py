@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.attacking import at_rest, perturb
-from robust_transfer.contracts import Attack, Loss, Scoring, Supported, Threat, Training
+from robust_transfer.contracts import Attack, Loss, Scoring, Threat, Training
 from robust_transfer.errors import InputError
-from robust_transfer.nn import Box, MultiTask, enclose, interval_lower_bounds, is_affine
+from robust_transfer.nn import MultiTask
 from robust_transfer.training.batches import Batch, Block
+from robust_transfer.training.score_bounds import ScoreBounds
 from robust_transfer.training.trades import Divergence, Plain, divergence
 
 
@@ -46,9 +47,7 @@ class Objective:
         """Each block's outputs, from one pass through the shared body."""
         if isinstance(self.model, MultiTask):
             features, heads = self.model.body(batch.x), self.model.all_heads()
-            outputs = [
-                heads[b.group](features.index_select(0, b.rows), b.task) for b in batch.blocks
-            ]
+            outputs = [heads[b.group](features, b.task, b.rows) for b in batch.blocks]
         else:
             outputs = [self.model(batch.x).reshape(len(batch.x), -1)]
         return [part.to(batch.x.dtype) for part in outputs]
@@ -108,7 +107,7 @@ class Objective:
         ]
 
     def _certified(self, batch: Batch, threat: Threat) -> list[Tensor]:
-        bound = _ScoreBounds(self.model, batch.x, threat)
+        bound = ScoreBounds(self.model, batch.x, threat)
         losses = []
         for block in batch.blocks:
             scoring = Scoring(block.kind, self.loss)
@@ -122,37 +121,3 @@ class Objective:
             mix = self.training.clean_weight
             losses.append(worst.lerp(scoring.losses(clean, block.y), mix) if mix else worst)
         return losses
-
-
-class _ScoreBounds:
-    """Clean outputs, and lower bounds on linear functions of them. The body is bounded once."""
-
-    def __init__(self, model: nn.Module, x: Tensor, threat: Threat) -> None:
-        self.model, self.x, self.threat = model, x, threat
-        self.box = Box.around(x, threat)
-        self.slope: Tensor | None = None
-        if isinstance(model, MultiTask):
-            self.box = enclose(model.body, self.box)
-            mixes_inputs = any(True for _ in model.body.parameters())
-            if mixes_inputs and is_affine(model.body) and isinstance(threat, Supported):
-                basis = torch.eye(x[0].numel(), dtype=x.dtype, device=x.device).view(
-                    -1, *x.shape[1:]
-                )
-                self.slope = (model.body(basis) - model.body(torch.zeros_like(x[:1]))).T
-
-    def __call__(self, block: Block, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        if not isinstance(self.model, MultiTask):
-            return interval_lower_bounds(self.model, self.box, matrix)
-        heads = self.model.all_heads()[block.group]
-        parts = (self.box.clean, self.box.centre, self.box.radius)
-        clean, centre, radius = (part.index_select(0, block.rows) for part in parts)
-        folded = matrix @ heads.matrix().index_select(0, block.task)
-        directions, bias = folded[..., :-1], folded[..., -1]
-        if self.slope is not None and isinstance(
-            self.threat, Supported
-        ):  # exact, for a linear body
-            drop = self.threat.support(self.x[block.rows], -directions @ self.slope)
-            lower = (directions @ clean[..., None])[..., 0] - drop
-        else:
-            lower = Box(clean, centre, radius, self.box.ball).smallest(directions)
-        return heads(clean, block.task), lower + bias
