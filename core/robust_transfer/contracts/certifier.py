@@ -1,7 +1,7 @@
 """Certifiers: proofs about every point of a threat's set."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
 
 from torch import Tensor, nn
 
@@ -21,12 +21,22 @@ class CertifyProblem:
     specification: Tensor
     """(rows, J, K): J linear functions of each row's K outputs."""
     enough: Tensor
-    """(rows, J): a bound above this settles the question, so work on it may stop."""
+    """(rows, J): a bound above this settles the question, so work on it may stop.
+
+    A row is proved only if all its J questions are settled. Infinity asks for the tightest bound.
+    """
+
+    def select(self, rows: Tensor | slice) -> Self:
+        """The problem for some rows, given as a mask or as indices."""
+        return replace(
+            self, x=self.x[rows], specification=self.specification[rows], enough=self.enough[rows]
+        )
 
 
 class Certifier(Protocol):
     """Optional: `supports(model, threat)` returns True, or else the reason why not;
-    `stages(model, threat)` returns certifiers to run in its place, cheapest first.
+    `stages(model, threat)` returns certifiers to run in its place, cheapest first;
+    `every_row = True` says that it is cheap enough to bound the loss of rows already decided.
     """
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:

@@ -1,5 +1,6 @@
 """Threats. Two methods are required; each further ability unlocks attacks or certifiers."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -12,7 +13,9 @@ class Threat(Protocol):
 
     Optional: `check(x)` raises InputError for inputs that the threat does not fit;
     `for_tasks(tasks)` returns the threat with any settings that depend on the data filled in;
-    `describe()` says in a few words what it allows.
+    `describe()` says in a few words what it allows; `attack_stages(setting, default)` lists
+    the attacks that `auto` runs, where `default(setting)` gives the standard ones;
+    `training_attack` names the attack that a run trains with by default.
     """
 
     def contains(self, x: Tensor, candidate: Tensor) -> Tensor:
@@ -74,3 +77,19 @@ class Covered(Protocol):
 
     def log_covering_number(self, dimension: int, scale: float) -> float:
         """An upper bound on the log of how many Euclidean balls of radius `scale` cover the set."""
+
+
+@runtime_checkable
+class Enumerable(Protocol):
+    """A finite threat, which is attacked and certified exactly by trying every point."""
+
+    def variants(self, x: Tensor) -> Iterator[Tensor]:
+        """Every allowed point, as batches shaped like x. The input itself is one of them."""
+
+
+@runtime_checkable
+class Piecewise(Protocol):
+    """A threat that is certified one simpler piece at a time."""
+
+    def pieces(self, x: Tensor) -> Sequence[Threat]:
+        """Threats whose sets together hold this one's, for any inputs shaped like x."""

@@ -1,5 +1,6 @@
 """Interval bound propagation (Gowal et al., 2018), differentiable so that it can train."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,8 +44,20 @@ class Box:
         if ball is None or ball.norm > 2:
             return cls.between(x, *threat.enclosure(x))
         # There are rules for l1 and l2 balls. Every other ball up to l2 lies in one of them.
-        ball = Ball(1.0 if ball.norm <= 1 else 2.0, ball.radii.expand_as(x[:1]))
+        ball = Ball(1.0 if ball.norm <= 1 else 2.0, ball.radii.to(x).expand_as(x[:1]))
         return cls.between(x, *threat.enclosure(x), ball)
+
+    @classmethod
+    def weighted_sum(cls, weights: Tensor, boxes: Sequence["Box"]) -> "Box":
+        parts = list(zip(weights, boxes, strict=True))
+        return cls(
+            torch.stack([w * part.clean for w, part in parts]).sum(0),
+            torch.stack([w * part.centre for w, part in parts]).sum(0),
+            torch.stack([w.abs() * part.radius for w, part in parts]).sum(0),
+        )
+
+    def select(self, rows: Tensor | slice) -> "Box":
+        return Box(self.clean[rows], self.centre[rows], self.radius[rows], self.ball)
 
     @property
     def lower(self) -> Tensor:
@@ -139,14 +152,7 @@ def through_layer(layer: nn.Module, box: Box) -> Box:
         mask = layer(torch.ones_like(box.clean))
         return Box(box.clean * mask, box.centre * mask, box.radius * mask)
     if isinstance(layer, Sum):
-        parts = list(
-            zip(layer.weights, (_through(chain(b), box) for b in layer.branches), strict=True)
-        )
-        return Box(
-            torch.stack([w * part.clean for w, part in parts]).sum(0),
-            torch.stack([w * part.centre for w, part in parts]).sum(0),
-            torch.stack([w.abs() * part.radius for w, part in parts]).sum(0),
-        )
+        return Box.weighted_sum(layer.weights, [_through(chain(b), box) for b in layer.branches])
     if isinstance(layer, CustomLeaf):
         return Box.between(layer(box.clean), *layer.interval(box.lower, box.upper))
     if isinstance(layer, _AVERAGES):

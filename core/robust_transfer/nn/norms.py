@@ -1,6 +1,7 @@
 """Upper bounds on how much layers and whole models can stretch a Euclidean distance."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from robust_transfer.nn.graph import MOVES, UnknownLayer, chain, leaves, unknown_layers
 from robust_transfer.nn.layers import CustomLeaf, Normalize, Sum
 
-_CONTRACTIONS = (*MOVES, nn.Dropout, nn.ReLU, nn.Tanh, nn.Sigmoid)
+_CONTRACTIONS = (*MOVES, nn.Dropout, nn.ReLU, nn.Tanh)
 
 
 def operator_norm(layer: nn.Linear | nn.Conv2d) -> Tensor:
@@ -22,8 +23,28 @@ def operator_norm(layer: nn.Linear | nn.Conv2d) -> Tensor:
         return norm
     if layer.padding_mode != "zeros":
         raise UnknownLayer(f"No norm bound is known for Conv2d with {layer.padding_mode} padding.")
-    axes = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-    return norm * math.sqrt(math.prod(-(-k // s) if d == 1 else k for k, s, d in axes))
+    return norm * math.sqrt(_overlap(layer))
+
+
+def pair(value: int | Sequence[int]) -> tuple[int, int]:
+    """A setting of a two-dimensional layer, for each axis."""
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def _overlap(layer: nn.Conv2d | nn.MaxPool2d) -> int:
+    axes = zip(pair(layer.kernel_size), pair(layer.stride), pair(layer.dilation), strict=True)
+    return math.prod(-(-k // s) if d == 1 else k for k, s, d in axes)
+
+
+def layers_without_constant(model: nn.Module) -> list[str]:
+    """The layers that have no Lipschitz constant, even once the shape of their input is known."""
+    names = unknown_layers(model)
+    for layer in [] if names else leaves(model):
+        if isinstance(layer, CustomLeaf) and layer.lipschitz() is None:
+            names.append(type(layer).__name__)
+        elif isinstance(layer, nn.Conv2d) and layer.padding_mode != "zeros":
+            names.append(f"Conv2d with {layer.padding_mode} padding")
+    return list(dict.fromkeys(names))
 
 
 @torch.no_grad()
@@ -58,6 +79,10 @@ def _constant(layer: nn.Module, layer_norm: float | None) -> float:
         return float(gain.abs().max())
     if isinstance(layer, CustomLeaf) and (constant := layer.lipschitz()) is not None:
         return constant
+    if isinstance(layer, nn.Sigmoid):
+        return 0.25
+    if isinstance(layer, nn.MaxPool2d):
+        return math.sqrt(_overlap(layer))
     whole_map = isinstance(layer, nn.AdaptiveAvgPool2d) and layer.output_size in (1, (1, 1))
     if whole_map or isinstance(layer, _CONTRACTIONS):
         return 1.0

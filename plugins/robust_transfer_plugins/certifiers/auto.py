@@ -1,25 +1,100 @@
-"""The default certifier."""
+"""The default certifier, and the rule that lets each model of a sum have its own."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.contracts import Certifier, CertifyProblem, Threat
+from robust_transfer.errors import require
+from robust_transfer.nn import Sum, chain, is_affine
+from robust_transfer.nn.crown import unsupported_layers
+from robust_transfer.nn.lipschitz import peel
+from robust_transfer_plugins.certifiers.crown import Crown
+from robust_transfer_plugins.certifiers.enumerate import Enumerate
 from robust_transfer_plugins.certifiers.interval import Interval
 from robust_transfer_plugins.certifiers.linear import ExactLinear
+from robust_transfer_plugins.certifiers.lipschitz import Lipschitz
+
+BUDGET = 1e9
 
 
 @dataclass(frozen=True)
 class Auto:
     """The built-in certifiers that suit the model, cheapest first."""
 
+    budget: float = BUDGET
+    """Multiply-adds that each stage of `crown` may spend on one row."""
+
+    def __post_init__(self) -> None:
+        require(self.budget > 0, "budget must be positive.")
+
     def stages(self, model: nn.Module, threat: Threat) -> list[Certifier]:
-        return [ExactLinear()] if ExactLinear().supports(model, threat) is True else [Interval()]
+        for exact in (ExactLinear(), Enumerate()):
+            if exact.supports(model, threat) is True:
+                return [exact]
+        if Interval().supports(model, threat) is not True:
+            return [Interval()]  # whose refusal says why
+        later: list[Certifier] = []
+        kernel = bool(unsupported_layers(model))
+        # Under linf the Euclidean radius is √d times eps, which linear bounds nearly always beat.
+        euclidean = kernel or getattr(threat, "norm", math.inf) < math.inf
+        if euclidean and Lipschitz().supports(model, threat) is True:
+            later.append(Lipschitz())
+        if euclidean and ByBranch().supports(model, threat) is True:
+            later.append(ByBranch(self.budget))
+        return [Interval(), *later, *([] if kernel else [Crown(budget=self.budget)])]
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
-        stages = self.stages(problem.model, problem.threat)
-        return torch.stack([stage.lower_bounds(problem) for stage in stages]).amax(dim=0)
+        best = torch.full_like(problem.enough, -torch.inf)
+        for stage in self.stages(problem.model, problem.threat):
+            enough = problem.enough.where(best <= problem.enough, -torch.inf)
+            best = best.fmax(stage.lower_bounds(replace(problem, enough=enough)))
+        return best
 
 
-OFFERS = {"auto": Auto}
+@dataclass(frozen=True)
+class ByBranch:
+    """For a sum of models: bound each by the method that suits it best, and add the bounds."""
+
+    budget: float = BUDGET
+    """Multiply-adds that each stage of `crown` may spend on one row."""
+
+    every_row = True
+
+    def __post_init__(self) -> None:
+        require(self.budget > 0, "budget must be positive.")
+
+    def supports(self, model: nn.Module, threat: Threat) -> bool | str:
+        layers = [m for m in chain(model) if isinstance(m, Sum) or not is_affine(m)]
+        if (verdict := Interval().supports(model, threat)) is not True:
+            return verdict
+        return (bool(layers) and isinstance(layers[-1], Sum)) or "the model does not end in a sum"
+
+    def lower_bounds(self, problem: CertifyProblem) -> Tensor:
+        (*shared, total), directions, offset = peel(problem.model, problem.x, problem.specification)
+        assert isinstance(total, Sum)
+        auto, settled = Auto(self.budget), torch.full_like(offset, -torch.inf)
+
+        def ending_in(last: nn.Module, weight: Tensor | float, enough: Tensor) -> CertifyProblem:
+            model = nn.Sequential(*shared, last).eval()
+            return replace(problem, model=model, specification=weight * directions, enough=enough)
+
+        pairs = zip(total.weights, total.branches, strict=True)
+        parts = [ending_in(branch, weight, settled) for weight, branch in pairs]
+        bounds = torch.stack([auto.lower_bounds(part) for part in parts])
+        networks = [i for i, part in enumerate(parts) if not unsupported_layers(part.model)]
+        if len(networks) in (0, len(parts)):  # `crown` then takes none of it, or the whole
+            return offset + bounds.sum(dim=0)
+        # The networks are bounded together, so that their slopes can cancel.
+        rest = offset + bounds[[i for i in range(len(parts)) if i not in networks]].sum(dim=0)
+        together = Sum(*(total.branches[index] for index in networks))
+        together.weights.data = total.weights[networks]
+        enough = (problem.enough - rest).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        enough = enough.where(problem.enough < torch.inf, torch.inf)
+        found = Crown(budget=self.budget).lower_bounds(ending_in(together, 1.0, enough))
+        return rest + found.fmax(bounds[networks].sum(dim=0))
+
+
+OFFERS = {"auto": Auto, "by_branch": ByBranch}

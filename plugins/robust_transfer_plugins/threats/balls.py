@@ -31,12 +31,10 @@ class NormBall:
 
     def __post_init__(self) -> None:
         require(0 <= self.eps < math.inf, f"eps must be finite and not negative, not {self.eps}.")
-        require(self.domain != (), "domain must be a pair, a pair for each feature, or null.")
-        ends = features.pairs(self.domain)
-        require(all(low <= high for low, high in ends), "domain must be [lowest, highest].")
+        features.check_ends(self.domain)
         scale = self.scale.values() if isinstance(self.scale, Mapping) else self.scale or ()
         require(all(0 <= s < math.inf for s in scale), "scale must be finite and not negative.")
-        width = max(high - low for low, high in ends)
+        width = max(high - low for low, high in features.pairs(self.domain))
         require(
             self.norm < math.inf or self.scale or self.units != "raw" or self.eps <= width,
             f"eps {self.eps:g} is wider than the whole domain. Did you mean {self.eps:g}/255?",

@@ -1,6 +1,6 @@
-"""Settings that differ by feature: the domain, and each feature's share of a budget."""
+"""What threats share: the domain, each feature's share of a budget, and checks of inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import torch
@@ -43,6 +43,32 @@ def pairs(domain: Domain) -> tuple[tuple[float, float], ...]:
         return ((-torch.inf, torch.inf),)
     first = domain[0]
     return domain if isinstance(first, tuple | list) else ((first, domain[1]),)  # type: ignore[return-value]
+
+
+def check_ends(domain: Domain) -> None:
+    require(domain != (), "domain must be a pair, a pair for each feature, or null.")
+    require(all(low <= high for low, high in pairs(domain)), "domain must be [lowest, highest].")
+
+
+def image_size(x: Tensor, threat: str) -> tuple[int, int]:
+    require(
+        x.ndim in (3, 4),
+        f"The threat {threat!r} needs images, shaped (height, width) or (channels, height, width), "
+        f"but each input has shape {tuple(x.shape[1:])}.",
+    )
+    return x.shape[-2], x.shape[-1]
+
+
+def nearest(options: Iterable[Tensor], candidate: Tensor) -> Tensor:
+    """For each row, the option that is closest to the candidate."""
+    rest = iter(options)
+    best = next(rest)
+    least = (best - candidate).flatten(1).norm(dim=1)
+    for option in rest:
+        distance = (option - candidate).flatten(1).norm(dim=1)
+        best = option.where((distance < least).view(-1, *[1] * (best.ndim - 1)), best)
+        least = least.minimum(distance)
+    return best
 
 
 def domain_box(domain: Domain, x: Tensor) -> tuple[Tensor, Tensor]:
