@@ -47,7 +47,8 @@ def lipschitz_lower_bounds(model: nn.Module, box: Box, directions: Tensor) -> Te
     if not layers:
         return offset + box.smallest(directions)
     features, reach = _reach(layers, box)
-    return offset + dot(directions, features) - directions.norm(dim=2) * reach[:, None]
+    slope: Tensor = directions.norm(dim=2)
+    return offset + dot(directions, features) - slope * reach[:, None]
 
 
 def _reach(layers: list[nn.Module], box: Box) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_input
 
 from robust_transfer.nn.graph import RESHAPES
 from robust_transfer.nn.interval import Box, flat
@@ -57,7 +58,7 @@ class Affine:
         if isinstance(layer, nn.Conv2d) and layer.padding_mode == "zeros":
             settings = (layer.stride, layer.padding, layer.dilation, layer.groups)
             if not isinstance(layer.padding, str):
-                result: Tensor = nn.grad.conv2d_input(shape, layer.weight, slopes, *settings)
+                result: Tensor = conv2d_input(shape, layer.weight, slopes, *settings)
                 return result
         with torch.enable_grad():
             origin = slopes.new_zeros(shape, requires_grad=True)
@@ -172,7 +173,8 @@ def _windows(layer: nn.MaxPool2d, size: torch.Size, pooled: torch.Size) -> Tenso
     )
     down, across = down[:, None, :, None], across[None, :, None, :]
     inside = (down >= 0) & (down < size[0]) & (across >= 0) & (across < size[1])
-    return ((down * size[1] + across + 1) * inside).flatten(2).flatten(0, 1)
+    positions: Tensor = (down * size[1] + across + 1) * inside
+    return positions.flatten(2).flatten(0, 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ class Sphere(L2):
 
     def contains(self, x: Tensor, candidate: Tensor) -> Tensor:
         ulp = torch.finfo(x.dtype).eps * (x.abs() + candidate.abs())
-        longest = self._shrunk((candidate - x).abs() + ulp, x).double().norm(dim=1)
+        longest: Tensor = self._shrunk((candidate - x).abs() + ulp, x).double().norm(dim=1)
         unmoved = (candidate == x).flatten(1).all(dim=1)
         reaches = (longest >= self.eps * (1 - 1e-5)) | self._clipped(x, candidate, ulp)
         return super().contains(x, candidate) & (unmoved | reaches)
