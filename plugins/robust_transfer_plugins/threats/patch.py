@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Patch:
     """Filled in by a run, for the covering number."""
 
     training_attack = "patch"
+    example: ClassVar[dict[str, Any]] = {"size": 2}
 
     def __post_init__(self) -> None:
         require(min(self._sides) > 0, "size must be positive.")

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ class Transformations:
     domain: features.Domain = None
 
     training_attack = "enumerate"
+    example: ClassVar[dict[str, Any]] = {"angles": [10]}
 
     def __post_init__(self) -> None:
         require(self.shift >= 0, "shift cannot be negative.")

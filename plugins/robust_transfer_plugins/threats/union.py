@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ class Union:
     threats: tuple[Threat, ...]
 
     training_attack = "union"
+    example: ClassVar[dict[str, Any]] = {
+        "threats": [{"name": "linf", "eps": 0.05}, {"name": "l2", "eps": 0.2}]
+    }
 
     def __post_init__(self) -> None:
         require(self.threats, "threats cannot be empty.")
