@@ -176,7 +176,7 @@ def _sample(tasks: Sequence[Task], order: Array | None = None) -> Sample:
     in_blocks = classes is not None and 0 < changes < min(len(classes) * len(tasks), len(y) / 8)
     lopsided = classes is not None and len(y) - np.bincount(y).max() < 10
     neighbours = np.flatnonzero(np.diff(places) == 1)
-    return Sample(x, y[rows], classes is not None, neighbours, in_blocks and not lopsided)
+    return Sample(x, y[rows], classes is not None, neighbours, bool(in_blocks and not lopsided))
 
 
 def _feature_name(tasks: Tasks, index: int) -> str:

@@ -133,8 +133,8 @@ class Assembly(Splitting):
         """The tasks of a plan. `read` gives the inputs of the rows that it is asked for."""
         target = {use: part.task(read(part.rows)) for use, part in plan.target.items()}
         return Tasks(
-            sources=tuple(self.augmented(task, inputs) for task in tasks_of(plan.sources, read)),
-            train=self.augmented(target["train"], inputs),
+            sources=self.augmented(tasks_of(plan.sources, read), inputs),
+            train=self.augmented([target["train"]], inputs)[0],
             test=target["test"],
             validation=target.get("validation"),
             source_tests=tuple(tasks_of(plan.source_tests, read)),
@@ -146,10 +146,8 @@ class Assembly(Splitting):
             positions={use: torch.tensor(part.rows) for use, part in plan.target.items()},
         )
 
-    def augmented(self, task: Task, inputs: Inputs) -> Task:
-        if self.augment is None:
-            return task
-        return replace(task, augment=self.augment.for_task(task, inputs.fixed))
+    def augmented(self, tasks: Sequence[Task], inputs: Inputs) -> tuple[Task, ...]:
+        return self.augment.applied(tasks, inputs.fixed) if self.augment else tuple(tasks)
 
     def _parts(self, rows: Rows, notes: list[str]) -> list[Part]:
         labels = rows.labels

@@ -1,8 +1,8 @@
 """Random changes to training rows."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class Augmentation:
     flip: bool = False
     """Mirror half of the images, left to right."""
     noise: float = 0
-    """Gaussian noise, in each feature's standard deviation over the task's training rows."""
+    """Gaussian noise, in each feature's standard deviation over the rows being trained on."""
 
     def __post_init__(self) -> None:
         require(
@@ -29,17 +29,23 @@ class Augmentation:
             "shift, rotate and noise must be finite and not negative.",
         )
 
-    def for_task(self, task: Task, fixed: Collection[int]) -> "Augmenter":
+    def applied(self, tasks: Sequence[Task], fixed: Collection[int]) -> tuple[Task, ...]:
+        """The tasks with one augmenter between them, since they are trained in mixed batches."""
+        if not tasks:
+            return ()
+        shape = tasks[0].shape
         require(
-            len(task.shape) == 3 or not (self.shift or self.rotate or self.flip),
-            f"data.augment: shift, rotate and flip need images, not inputs of shape {task.shape}.",
+            len(shape) == 3 or not (self.shift or self.rotate or self.flip),
+            f"data.augment: shift, rotate and flip need images, not inputs of shape {shape}.",
         )
-        if not self.noise:
-            return Augmenter(self)
-        x = task.inputs(slice(None, None, -(-len(task) // 4096)))
-        deviation = self.noise * x.std(dim=0, correction=0)
-        deviation.view(-1)[list(fixed)] = 0
-        return Augmenter(self, (deviation, x.amin(dim=0), x.amax(dim=0)))
+        augmenter = Augmenter(self)
+        if self.noise:
+            step = -(-sum(map(len, tasks)) // 4096)
+            x = torch.cat([task.inputs(slice(None, None, step)) for task in tasks])
+            deviation = self.noise * x.std(dim=0, correction=0)
+            deviation.view(-1)[list(fixed)] = 0
+            augmenter = Augmenter(self, (deviation, x.amin(dim=0), x.amax(dim=0)))
+        return tuple(replace(task, augment=augmenter) for task in tasks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -125,7 +125,8 @@ def _is_clutter(part: str) -> bool:
 
 def _walk(root: Path) -> Iterator[str]:
     """Follows links, except one that leads back to a folder above it."""
-    pending, count = [("", (root.resolve(),))], 0
+    pending: list[tuple[str, tuple[Path, ...]]] = [("", (root.resolve(),))]
+    count = 0
     while pending:
         prefix, trail = pending.pop()
         with limits.reading(trail[-1], "a folder"), os.scandir(trail[-1]) as entries:

@@ -51,7 +51,7 @@ def spell(value: Any) -> str:
 
 def fold(name: str) -> str:
     """A name without its letter case and spare spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def number(name: str) -> float:

@@ -88,8 +88,8 @@ class Omniglot:
             f"{len(test):,} test drawings: {', '.join(classes)}."
         )
         return Tasks(
-            sources=tuple(map(self._augmented, self._turned(background.tasks(chosen)))),
-            train=self._augmented(train),
+            sources=self._augmented(list(self._turned(background.tasks(chosen)))),
+            train=self._augmented([train])[0],
             test=test,
             validation=validation if len(validation) else None,
             inputs=Inputs(train.shape),
@@ -137,8 +137,8 @@ class Omniglot:
                 x = task.x.rot90(turns, (2, 3)).contiguous()
                 yield replace(task, name=f"{task.name}-{90 * turns}", x=x)
 
-    def _augmented(self, task: Task) -> Task:
-        return replace(task, augment=self.augment.for_task(task, ())) if self.augment else task
+    def _augmented(self, tasks: Sequence[Task]) -> tuple[Task, ...]:
+        return self.augment.applied(tasks, ()) if self.augment else tuple(tasks)
 
 
 class _Alphabets:

@@ -139,7 +139,7 @@ class Pictures(Assembly):
         augmenter = source if source.augment else self
         return replace(
             tasks,
-            sources=(*tasks.sources, *(augmenter.augmented(task, inputs) for task in used)),
+            sources=augmenter.augmented([*tasks.sources, *used], inputs),
             source_tests=(*tasks.source_tests, *held),
             notes=(*tasks.notes, *(f"Source: {note}" for note in plan.notes)),
             warnings=(*tasks.warnings, *plan.warnings),

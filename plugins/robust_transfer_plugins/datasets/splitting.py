@@ -157,7 +157,7 @@ class Splitting:
 
 def shuffled(rows: Array, seed: int) -> Array:
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    return rows[order.numpy()]
+    return np.asarray(rows[order.numpy()])
 
 
 def uses_of(marks: Names, where: str) -> Array:

@@ -142,13 +142,17 @@ class Table(Dialect, Labelled):
         if tasks is None and list(pages) != [""]:
             tasks = Names.spelt(np.repeat(np.arange(len(pages)), table.sizes), list(pages))
         gaps = {roles[key]: absent for key, (_, absent) in marks.items()}
+        if (target := self._target_rows(tasks)) is not None:
+            # Sources are not split, so their rows need no split, group or time.
+            gaps |= {roles[key]: gaps[roles[key]] & target for key in _ROLES[2:] if key in roles}
         kept = self._complete(table, features, gaps)
         if self.duplicates == "drop":
             kept = self._distinct(table, features, tasks, kept)
         values = {key: _at(column, kept) for key, (column, _) in marks.items()}
         labels, note = self._labels(table, roles["label_column"], values["label_column"], kept)
         layout = Layout(*(values.get(key) for key in _ROLES[2:]))
-        rows = Rows(labels, tasks and _at(tasks, kept), layout, (note, *notes), (*table.warnings,))
+        warnings = tuple(dict.fromkeys(table.warnings))
+        rows = Rows(labels, tasks and _at(tasks, kept), layout, (note, *notes), warnings)
         return features, rows, kept
 
     def _pages(self) -> dict[str, Page]:
@@ -198,22 +202,11 @@ class Table(Dialect, Labelled):
 
     def _marks(self, table: Columns, key: str, name: str) -> tuple[Any, Array]:
         """A column with a role, and the rows in which it is missing."""
-        if key in ("label_column", "time_column"):
-            if key == "label_column" and self.kind == "classification" and self.threshold is None:
-                return table.names(name)
-            advice = "If the labels are names, set data.kind=classification."
-            numeric = self.kind == "regression" or self.threshold is not None
-            if key == "time_column" or numeric:
-                advice = "Correct it."
-            optional = key == "time_column" or not numeric
-            values = (
-                None
-                if key == "time_column" and self.time_format
-                else table.numbers(name, advice, optional=optional)
-            )
-            if values is not None:
-                return values, np.isnan(values)
-            return table.names(name) if key == "label_column" else self._times(table, name)
+        if key == "label_column":
+            return self._label_cells(table, name)
+        if key == "time_column":
+            times = table.times(name, self.time_format)
+            return times, np.isnan(times)
         names, absent = table.names(name, only_empty_is_missing=True)
         if key == "split_column":
             uses = np.take([*(USES.get(fold(n), -1) for n in names.names), TRAIN], names.codes)
@@ -221,16 +214,20 @@ class Table(Dialect, Labelled):
             return uses, absent
         return (names if key == "task_column" else names.codes), absent
 
-    def _times(self, table: Columns, name: str) -> tuple[Array, Array]:
-        text = table.text(name)
-        times, absent = (
-            table_cells.as_times(text, self.time_format),
-            table_cells.among(text, self.missing_values),
-        )
-        form = self.time_format or "2024-01-31"
-        advice = "Give the form in data.time_format, such as %d/%m/%Y."
-        table.refuse(np.isnan(times) & ~absent, name, f"{{}} is not a date like {form}. {advice}")
-        return times, absent
+    def _label_cells(self, table: Columns, name: str) -> tuple[Names | Array, Array]:
+        values = None
+        if self.kind == "regression" or self.threshold is not None:
+            values = table.numbers(name, "Correct it.")
+        elif self.kind == "auto" and not table.is_declared_categorical(name):
+            advice = "If the labels are names, set data.kind=classification."
+            values = table.numbers(name, advice, optional=True)
+        return table.names(name) if values is None else (values, np.isnan(values))
+
+    def _target_rows(self, tasks: Names | None) -> Array | None:
+        if tasks is None or self.target_task is None or self.class_groups:
+            return None
+        target = find(self.target_task, tasks.names, "data.target_task", "task")
+        return np.asarray(tasks.codes == target)
 
     def _labels(
         self, table: Columns, name: str, values: Names | Array, kept: Array
@@ -289,8 +286,8 @@ class Table(Dialect, Labelled):
         owner = tasks.codes[kept] if tasks else np.zeros(len(kept), np.int64)
         keep = np.zeros(len(kept), bool)
         keep[np.unique(owner * len(table) + identity, return_index=True)[1]] = True
-        if tasks and self.target_task and not self.class_groups:
-            ours = owner == find(self.target_task, tasks.names, "data.target_task", "task")
+        if (target := self._target_rows(tasks)) is not None:
+            ours = target[kept]
             keep &= ours | ~np.isin(identity, identity[ours])
         if not keep.all():
             table.warnings.append(

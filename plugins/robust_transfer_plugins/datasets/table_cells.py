@@ -82,14 +82,18 @@ def as_numbers(
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    codes = [code for code in map(number, missing) if np.isfinite(code)]
+
+    def known(values: Array) -> Array:
+        return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
     values = _plain_numbers(cells, decimal)
+    if values is None:
+        text = as_text(cells)
+        absent = among(text, [*missing, *_MISSING_NUMBERS])
+        values = _plain_numbers(pc.if_else(absent, "nan", text), decimal)
     if values is not None:
-        codes = [code for code in map(number, missing) if np.isfinite(code)]
-        if codes:
-            values = np.where(np.isin(values, codes), np.nan, values)
-        return Numbers(values, np.zeros(len(values), bool))
-    text = as_text(cells)
-    absent = among(text, [*missing, *_MISSING_NUMBERS])
+        return Numbers(known(values), np.zeros(len(values), bool))
     if not firm:
         votes = decimal_votes(text)
         decimal = max(votes, key=votes.__getitem__) if any(votes.values()) else decimal
@@ -102,8 +106,7 @@ def as_numbers(
     )
     for old, new in ((",", "."), ("−", "-"), ("∞", "inf")):
         digits = pc.replace_substring(digits, old, new)
-    values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False)
-    values = np.where(np.isin(values, list(map(number, missing))), np.nan, values)
+    values = known(digits.cast(pa.float64()).to_numpy(zero_copy_only=False))
     return Numbers(values, ~valid & ~absent, int(unsettled.argmax()) if unsettled.any() else None)
 
 
@@ -139,7 +142,7 @@ def as_names(text: Cells, *, match_case: bool) -> tuple[Names, list[list[str]]]:
         variants.setdefault(key(listed[code], match_case), []).append(listed[code])
     shown = [key(s) if whole else variants[key(s, match_case)][0] for s in listed]
     merged = [sorted(set(group)) for group in variants.values()]
-    cased = [group for group in merged if len(group) > len({fold(s) for s in group})]
+    cased = [group for group in merged if len(group) > len({key(s) for s in group}) and not whole]
     return Names.spelt(codes, shown), cased
 
 
@@ -148,7 +151,7 @@ def key(name: str, match_case: bool = False) -> str:
     if re.fullmatch(r"[+-]?(0|[1-9]\d{0,14})([.,]0{1,2})?|[+-]?\d+\.\d+e[+-]\d+|-?\d+\.0+", name):
         value = number(name.replace(",", "."))
         return spell(value) if value.is_integer() else name
-    return " ".join(name.split()) if match_case else fold(name)
+    return " ".join(name.split()) if match_case else fold(name).removesuffix(".")
 
 
 def as_times(text: Cells, form: str | None) -> Array:

@@ -85,10 +85,19 @@ class Page:
         sample = [cells.as_text(c.take(rows)) for c in columns[:200] if cells.is_text(c)]
         chunks = [chunk for text in sample for chunk in getattr(text, "chunks", [text])]
         votes = cells.decimal_votes(pa.chunked_array(chunks, pa.string()))
-        if any(votes.values()):
-            return max(votes, key=votes.__getitem__)
-        commas = any(cells.matching(text, r"^[+-]?\d+,\d{3}$").any() for text in sample)
-        return None if commas or self._delimiter == ";" else "."
+        commas, points = (
+            any(
+                cells.matching(text, rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$").any()
+                for text in sample
+            )
+            for mark in ",."
+        )
+        if votes["."] and votes[","]:
+            return None
+        if votes[","]:
+            # Outside the delimiters of decimal-comma locales, 1.234 is more likely a fraction.
+            return None if points and self._delimiter not in (";", "\t") else ","
+        return None if not votes["."] and (commas or self._delimiter == ";") else "."
 
 
 def _blank(column: Cells) -> Array:
@@ -122,7 +131,9 @@ class Columns:
         return sum(self.sizes)
 
     def header(self, name: str, key: str) -> str:
-        return [page.column(name, key)[0] for page in self.pages][0]  # noqa: RUF015 (checks all)
+        """The first page's spelling of a column that every page must have."""
+        spellings = [page.column(name, key)[0] for page in self.pages]
+        return spellings[0]
 
     def fault(self, row: int, name: str, problem: str) -> InputError:
         """An error about one cell. `{}` in the problem stands for what the cell holds."""
@@ -171,6 +182,20 @@ class Columns:
         self.refuse(too_large, name, "{} is infinite, or too large for a 32-bit float.")
         return np.asarray(values)
 
+    def times(self, name: str, form: str | None) -> Array:
+        """Numbers, or dates as seconds. NaN marks a missing value."""
+        if not form and (values := self.numbers(name, "Correct it.", optional=True)) is not None:
+            return values
+        text = self.text(name)
+        times = cells.as_times(text, form)
+        self.refuse(
+            np.isnan(times) & ~cells.among(text, self.missing),
+            name,
+            f"{{}} is not a date like {form or '2024-01-31'}. "
+            "Give the form in data.time_format, such as %d/%m/%Y.",
+        )
+        return times
+
     def names(self, name: str, *, only_empty_is_missing: bool = False) -> tuple[Names, Array]:
         """The names, and which rows have none."""
         import pyarrow.compute as pc
@@ -185,8 +210,15 @@ class Columns:
         names, merged = cells.as_names(pc.filter(text, ~absent), match_case=self.match_case)
         if merged:
             self.warnings.append(
-                f"In the column {name!r}, names that differ only in letter case are read as one, "
+                f"In the column {name!r}, names that differ only in letter case or a final point "
+                "are read as one, "
                 f"such as {listing(merged[0])}. data.match_case=true keeps them apart."
+            )
+        counts = np.bincount(names.codes, minlength=1)
+        if counts.min() == 1 and np.median(counts) >= 10:
+            lone = [names.names[code] for code in np.flatnonzero(counts == 1)]
+            self.warnings.append(
+                f"In the column {name!r}, only one row has {listing(lone)}. Is it a misspelling?"
             )
         codes = np.full(len(self), -1)
         codes[~absent] = names.codes

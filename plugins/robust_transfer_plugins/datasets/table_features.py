@@ -16,7 +16,7 @@ from robust_transfer_plugins.datasets.table_columns import Columns
 
 MOST_INFERRED_CATEGORIES = 1000
 _INDEX_NAMES = ("index", "idx", "id", "#", "row", "row id", "row_id", "rowid", "no", "no.", "nr")
-_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.](\d\d?|[A-Za-z]{3})[-/.](\d\d|\d{4}))([ T].*)?$"
+_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4})([ T].*)?$"
 _QUANTITY = r"^([$€£¥<>~(] ?-?[\d.,]+\)?|[+-]?[\d.,]*\d( ?[%€$£°].?| \pL[\pL/]{0,5})?|[\d.,]+-)$"
 _ADVICE = "Correct it, or list the column in data.categorical or data.drop."
 

@@ -24,6 +24,7 @@ Cells = Any
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".parquet", ".pq")
 _DELIMITERS = "\t;,|"
+_VISIBLE = re.compile(r"\S")
 _HEAD_ROWS, _HEAD_CHARACTERS = 200, 4_000_000
 
 
@@ -160,7 +161,8 @@ def _delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet
     headers = _trimmed(headers)
     # Every row may end in a delimiter, and the parser is fastest when it knows.
     usual = Counter(map(len, body)).most_common(1)[0][0] if body else 0
-    data = text[ends[start] :].encode()
+    require(_VISIBLE.search(text, ends[start]), f"{path} has a header but no rows.")
+    data = memoryview(text.encode())[len(text[: ends[start]].encode()) :]
     del text
     columns, numbers = _parse(data, delimiter, len(headers), max(usual, len(headers)), path, start)
     headers = headers + [""] * (len(columns) - len(headers))
@@ -223,18 +225,20 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 
 def _parse(
-    data: bytes, delimiter: str, named: int, width: int, path: Path, above: int
+    data: memoryview, delimiter: str, named: int, width: int, path: Path, above: int
 ) -> tuple[list[Cells], Array]:
     """Text columns and row numbers. Rows differ in length only by empty cells at their ends."""
     import pyarrow as pa
     from pyarrow import csv as arrow_csv
 
-    require(data and not data.isspace(), f"{path} has a header but no rows.")
     odd: dict[int, list[str]] = {}
     faults = []
 
     def handle(row: Any) -> str:
-        cells = next(iter(_reader([row.text[:100_000]], delimiter)))
+        try:
+            cells = next(iter(_reader([row.text], delimiter)))
+        except csv.Error:
+            return "error"
         used = len(_trimmed(cells))
         if used and (len(cells) < named or used > width):
             faults.append(
