@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -29,3 +30,27 @@ def empty_folder(tmp_path, monkeypatch):
 def store(tmp_path_factory):
     """An override that points at a shared store, which saves creating a database for each test."""
     return f"tracking.uri=sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@pytest.fixture
+def page():
+    """A page of headless Chromium that can reach loopback addresses and nothing else."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    flags = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
+        context = browser.new_context(viewport={"width": 1500, "height": 1000})
+        context.set_default_timeout(120_000)
+        yield context.new_page()
+        browser.close()

@@ -13,10 +13,10 @@ from robust_transfer.registry import discover
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _USAGE = {
-    "threat": "threat=$name attack=random evaluation.attacks=[random]",
-    "attack": "evaluation.attacks=[$name]",
-    "certifier": "evaluation.certifiers=[$name]",
-    "bound": "bounds=[auto,$name]",
+    "threat": "threat=$name attack=random evaluation.attacks=random",
+    "attack": "evaluation.attacks=$name",
+    "certifier": "evaluation.certifiers=$name",
+    "bound": "bounds=$name",
     "dataset": "data=$name representation=mlp",
 }
 

@@ -1,0 +1,102 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from small import command, plugin_file, small_file
+
+
+def test_help_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "robust_transfer", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "typer" in imported
+    assert not imported & {"torch", "mlflow", "numpy", "pandas", "scipy"}
+    assert all(name in done.stdout for name in ("run", "plugins", "configs", "ui"))
+
+
+def test_json_is_alone_on_stdout_even_if_a_plugin_prints(capsys, store):
+    file = plugin_file("def perturb(self, problem):\n    print('hello')\n    return problem.x")
+    code, out, err = command(
+        capsys, "run", small_file(), store, "attack=mine", "--plugin", file, "--json"
+    )
+    assert code == 0 and "hello" in err
+    assert {"format", "run_id", "metrics", "bounds", "baselines", "warnings"} <= set(
+        json.loads(out)
+    )
+
+
+def test_the_table_shows_the_results_figures(capsys, store):
+    config = small_file(baselines={"[bold]plain": {"attack": "none"}})
+    metrics = json.loads(command(capsys, "run", config, store, "--json")[1])["metrics"]
+    code, out, _ = command(capsys, "run", config, store)
+    row = next(line for line in out.splitlines() if line.startswith("mtrl"))
+    levels = ("clean", "attacked", "certified")
+    assert code == 0
+    assert row.split()[-3:] == [f"{metrics[f'target/test/{level}_error']:.1%}" for level in levels]
+    for words in (
+        "[bold]plain",
+        "best constant",
+        "95% confidence",
+        "independent",
+        "http://127.0.0.1",
+    ):
+        assert words in " ".join(out.split())
+
+
+def test_a_dry_run_describes_the_job_and_creates_nothing(capsys):
+    code, out, _ = command(capsys, "run", "quickstart", "--dry-run")
+    assert code == 0 and not list(Path().iterdir())
+    for words in ("40 training, 557 test", "shape (1, 8, 8), from 0 to 1", "holdout", "scratch"):
+        assert words in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "quikstart"], "'quickstart'"),
+        (["run", "quickstart", "threat.esp=1"], "threat.esp"),
+        (["run", "quickstart", "--plugin", "gone.py"], "gone.py"),
+        (["configs", "nothing"], "nothing"),
+        (["plugins", "list", "atack"], "'attack'"),
+        (["ui", "--port", "0"], "no store"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_line_and_no_run(arguments, words, capsys):
+    code, out, err = command(capsys, *arguments)
+    assert (code, out) == (2, "")
+    assert words in err and len(err.splitlines()) == 1
+    assert not Path("mlruns").exists()
+
+
+def test_a_store_that_is_not_a_database_is_refused_and_kept(capsys):
+    Path("notes.db").write_text("not a database, but precious" * 10)
+    code, _, err = command(capsys, "run", small_file(), "tracking.uri=sqlite:///notes.db")
+    assert code == 2 and "notes.db" in err
+    assert "precious" in Path("notes.db").read_text()
+
+
+def test_a_busy_port_is_explained(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        code, _, err = command(capsys, "ui", "--port", taken.getsockname()[1])
+    assert code == 2 and "--port" in err
+
+
+def test_plugins_lists_settings_and_origins(capsys):
+    file = plugin_file('"""Does little."""\ndraws: int = 7\ndef perturb(self, p):\n    return p.x')
+    code, out, _ = command(capsys, "plugins", "--plugin", file)
+    assert code == 0
+    for words in ("Does little. [from mine.py]", "draws=7", "eps=(required)", "source.objective="):
+        assert words in out
+
+
+def test_a_printed_config_can_be_saved_and_used(capsys):
+    assert "quickstart" in command(capsys, "configs")[1]
+    Path("mine.yaml").write_text(command(capsys, "configs", "quickstart")[1])
+    ours, shipped = (command(capsys, "run", c, "--dry-run")[1] for c in ("mine.yaml", "quickstart"))
+    assert ours == shipped
