@@ -19,6 +19,11 @@ from robust_transfer.registry import Registry
 FEW_PIECES = 8  # with more, a row that fails on one piece is not bounded on the others
 
 
+def in_double(model: nn.Module) -> nn.Module:
+    """A private copy in double precision and evaluation mode."""
+    return copy.deepcopy(model).double().eval().requires_grad_(False)
+
+
 @dataclass(frozen=True, eq=False)
 class OnGraph:
     """A certifier that is to be given the model's traced graph."""
@@ -27,7 +32,7 @@ class OnGraph:
     graph: nn.Module
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
-        return self.certifier.lower_bounds(problem)
+        return self.certifier.lower_bounds(replace(problem, model=in_double(self.graph)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +127,7 @@ class Applicable:
             return None
         try:
             with torch.no_grad():
-                copy.deepcopy(self.subject.model).double()(self.x.double())
+                in_double(self.subject.model)(self.x.double())
         except (RuntimeError, TypeError) as error:
             return f"the model cannot be copied and run in double precision ({error})"
         return None

@@ -1,6 +1,5 @@
 """Running certifiers, in double precision, on a copy of the model."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from robust_transfer.attacking import unchanged
 from robust_transfer.contracts import Certifier, CertifyProblem, Enclosed, Threat
 from robust_transfer.errors import PluginError
-from robust_transfer.evaluation.applicable import Applicable, OnGraph
+from robust_transfer.evaluation.applicable import Applicable, OnGraph, in_double
 from robust_transfer.evaluation.subject import Subject, outputs_of
 from robust_transfer.nn.tracing import same_outputs
 from robust_transfer.registry import Registry
@@ -56,7 +55,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Certifier]], clean: 
     """
     scoring, y = subject.scoring, subject.task.y
     graph = next((c.graph for _, c in certifiers if isinstance(c, OnGraph)), None)
-    exact = _in_double(subject.model if graph is None else graph)
+    exact = in_double(subject.model if graph is None else graph)
     margins = scoring.margins(clean, y).double()
     margin = margins.amin(dim=1)
     width = scoring.specification(y[:1], clean.shape[1], torch.float64)[0].shape[1]
@@ -72,7 +71,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Certifier]], clean: 
         if isinstance(certifier, OnGraph):
             certifier = certifier.certifier
         elif graph is not None:
-            model = _in_double(subject.model)
+            model = in_double(subject.model)
         cheap = position == 0 or getattr(certifier, "every_row", False)
         wanted = right & ~certified | (cheap and scoring.loss is not None)
         with unchanged(model, f"The certifier {name!r}"):
@@ -83,10 +82,6 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Certifier]], clean: 
         proved = scoring.worst_margin(lower)
         certified = right & (proved > slack + ROUNDING * (margin - proved).abs())
     return Proofs(lower, certified, tuple(name for name, _ in certifiers), exact, graph)
-
-
-def _in_double(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model).double().eval().requires_grad_(False)
 
 
 def _batches(subject: Subject, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -57,6 +57,12 @@ class Relaxation:
         start, box = self.start.select(rows), self.box.select(rows)
         return replace(self, start=start, box=box, path=selected(self.path, rows))
 
+    def unstable_units(self) -> Tensor:
+        """How many ReLUs may change sign, for each row."""
+        masks = (lines.free for lines in relaxations.adjustable(self.path))
+        counts = (flat(mask).sum(dim=1) for mask in masks if mask is not None)
+        return sum(counts, self.box.clean.new_zeros(len(self.box.clean)))
+
     def lower_bounds(self, directions: Tensor) -> Tensor:
         """Bounds (rows, J) on directions (rows, J, K) · output."""
         found = directions.new_empty(directions.shape[:2])

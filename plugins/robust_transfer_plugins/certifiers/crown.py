@@ -13,6 +13,7 @@ from robust_transfer.nn.crown import Relaxation, unsupported_layers
 from robust_transfer.nn.interval import flat
 
 STORED_VALUES = 2**22  # hidden units, over all rows, that are relaxed at one time
+FAR = 50  # a factor that neither a bound nor a budget makes up
 PROBE_STEPS = (1.0, 0.5, 0.25, 0.25, 0.125)
 
 
@@ -46,13 +47,20 @@ class Crown:
     def _bounds(self, problem: CertifyProblem, work: int) -> Tensor:
         rough = Relaxation.of(problem.model, problem.x, problem.threat)
         lower = rough.lower_bounds(problem.specification)
+        settled = (lower > problem.enough).all(dim=1)
+        rows = (~settled & ~self._out_of_reach(problem, rough, lower)).nonzero()[:, 0]
         del rough
-        rows = (~(lower > problem.enough).all(dim=1)).nonzero()[:, 0]
         if len(rows):
             rows = rows[~_refuted(problem.select(rows))]
         if len(rows):
             lower[rows] = self._tightened(problem.select(rows), lower[rows], work)
         return lower
+
+    def _out_of_reach(self, problem: CertifyProblem, rough: Relaxation, lower: Tensor) -> Tensor:
+        """Rows whose bounds are far off, in a network of which the budget can tighten little."""
+        clean = (problem.specification @ flat(rough.box.clean)[..., None])[..., 0]
+        far = (clean - lower > FAR * (clean - problem.enough)).any(dim=1)
+        return far & (rough.unstable_units() * rough.work > FAR * self.budget)
 
     def _tightened(self, problem: CertifyProblem, lower: Tensor, work: int) -> Tensor:
         relaxation = Relaxation.of(problem.model, problem.x, problem.threat, self.budget)
