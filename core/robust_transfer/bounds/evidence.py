@@ -4,12 +4,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from robust_transfer.contracts import Fitted, RunOutline, Task, Unavailable
 from robust_transfer.evaluation import Plan, Report, assess
+from robust_transfer.randomness import stream
 
 Split = Literal["train", "heldout"]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much the estimators may do. The fields are the `evaluation` keys of those names."""
+
+    sign_draws: int = 2
+    stability_refits: int = 0
+    diversity_pool: int = 0
+    best_in_class: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +40,12 @@ class Evidence:
     truth: Any = None
     caveats: tuple[str, ...] = ()
     reports: dict[str, Report] = field(default_factory=dict)
+    effort: Effort = field(default_factory=Effort)
+
+    def generator(self, label: str) -> torch.Generator:
+        """A random stream of its own, on the device that holds the model."""
+        device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
+        return stream(self.plan.seed, "bounds", label, device=device)
 
     def task(self, split: Split) -> Task:
         task = self.train if split == "train" else self.heldout

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
+from robust_transfer.bounds.checks import check_run
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.bounds.quantities import Quantities
 from robust_transfer.contracts import Bound, BoundValue, Quantity, RunOutline, Unavailable
 from robust_transfer.registry import Registry
+from robust_transfer.theory.conditions import ConditionViolated
 
 INDEPENDENT = "independent rows"
 
@@ -24,9 +26,16 @@ def choose_bounds(
                 bound = entry.cls()
             except TypeError:
                 continue
-            if not hasattr(bound, "applies") or bound.applies(outline):
+            if _applies(bound, outline):
                 chosen[entry.name] = bound
     return chosen
+
+
+def _applies(bound: Bound, outline: RunOutline) -> bool:
+    try:
+        return not hasattr(bound, "applies") or bool(bound.applies(outline))
+    except Exception:
+        return True  # `evaluate_bounds` asks again, and reports the fault under the bound's name
 
 
 class _Declared(Mapping[str, Quantity]):
@@ -50,22 +59,28 @@ class _Declared(Mapping[str, Quantity]):
 
 
 def evaluate_bounds(
-    bounds: Mapping[str, Bound], evidence: Evidence
+    bounds: Mapping[str, Bound], evidence: Evidence, quantities: Quantities | None = None
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """A JSON record for each bound, and a warning for each that failed. None stops the run."""
-    quantities, records, warnings = Quantities(evidence), [], []
+    quantities, records, warnings = quantities or Quantities(evidence), [], []
     for name, bound in bounds.items():
         try:
+            if hasattr(bound, "applies"):
+                bound.applies(evidence.outline)
+            outline = replace(evidence.outline, checks=quantities.shared(check_run))
             declared = _Declared(quantities, (*bound.needs, *getattr(bound, "measures", ())))
-            value = bound.evaluate(declared, evidence.outline)
+            value = bound.evaluate(declared, outline)
             inputs = {key: q for key, q in declared.read.items() if key in bound.needs}
-            records.append(_record(name, value, inputs, evidence.caveats))
+            records.append(_record(name, value, inputs, evidence))
         except Unavailable as error:
             records.append(_blank(name, str(error)))
+        except ConditionViolated as error:
+            record = _blank(name, f"violated: {error.condition}")
+            records.append(record | {"conditions": {error.condition: "violated"}})
         except Exception as error:
             warnings.append(f"The bound {name!r} failed, and logs no number: {error!r}")
             records.append(_blank(name, repr(error)))
-    return records, warnings
+    return records, [*quantities.failures, *warnings]
 
 
 def bound_metrics(records: Sequence[Mapping[str, Any]]) -> dict[str, float]:
@@ -77,31 +92,52 @@ def bound_metrics(records: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     }
 
 
+def describe(quantity: Quantity) -> dict[str, Any]:
+    interval = quantity.interval and [_finite(end) for end in quantity.interval]
+    return {**asdict(quantity), "value": _finite(quantity.value), "interval": interval}
+
+
 def _finite(value: float | None) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None
 
 
 def _blank(name: str, reason: str) -> dict[str, Any]:
-    nulls = dict.fromkeys(("quantity", "theoretical", "empirical", "vacuous", "validity", "mode"))
+    unknown = ("quantity", "theoretical", "empirical", "vacuous", "validity", "mode")
     return {
         "name": name,
-        **nulls,
+        **dict.fromkeys((*unknown, "side", "trivial", "measurement")),
         "guaranteed": False,
-        "inputs": {},
-        "conditions": {},
+        **{key: {} for key in ("terms", "inputs", "arguments", "conditions")},
+        "warnings": [],
         "reason": reason,
     }
 
 
+def _flatters(quantity: Quantity, side: str) -> bool:
+    """An attack's figure flatters an upper bound, and a certificate's flatters a lower one."""
+    if side == "lower":
+        return quantity.origin not in ("exact", "lower_bound")
+    return quantity.optimistic
+
+
 def _record(
-    name: str, value: BoundValue, inputs: Mapping[str, Quantity], caveats: Sequence[str]
+    name: str, value: BoundValue, inputs: Mapping[str, Quantity], evidence: Evidence
 ) -> dict[str, Any]:
-    violated = [condition for condition, state in value.conditions.items() if state == "violated"]
-    theoretical = None if violated else _finite(value.theoretical)
-    assumed = {condition for condition, state in value.conditions.items() if state == "assumed"}
-    vacuous = None
-    if theoretical is not None:
-        vacuous = (
+    trusted = {key: Quantity(v, "assumed", optimistic=True) for key, v in value.settings.items()}
+    inputs = {**inputs, **trusted}
+    conditions = dict(value.conditions)
+    on_training_rows = any(quantity.rows == "train" for quantity in inputs.values())
+    if evidence.outline.sampling == "shots" and on_training_rows and INDEPENDENT in conditions:
+        conditions[INDEPENDENT] = "violated"
+    violated = [condition for condition, state in conditions.items() if state == "violated"]
+    assumed = {condition for condition, state in conditions.items() if state == "assumed"}
+    theoretical, vacuous, reason = _finite(value.theoretical), None, value.reason
+    if violated:
+        theoretical, reason = None, f"violated: {'; '.join(violated)}"
+    elif theoretical is None:
+        reason = reason or "the bound is not finite"
+    else:
+        vacuous = bool(
             theoretical >= value.trivial if value.side == "upper" else theoretical <= value.trivial
         )
     return {
@@ -112,14 +148,18 @@ def _record(
         "guaranteed": theoretical is not None
         and (value.validity, value.mode) == ("proved", "high_probability")
         and assumed <= {INDEPENDENT}
-        and not caveats
-        and not any(quantity.optimistic for quantity in inputs.values()),
+        and not evidence.caveats
+        and not any(_flatters(quantity, value.side) for quantity in inputs.values()),
         "vacuous": vacuous,
         "validity": value.validity,
         "mode": value.mode,
+        "side": value.side,
+        "trivial": _finite(value.trivial),
+        "measurement": value.measurement and describe(value.measurement),
         "terms": {} if violated else {term: _finite(size) for term, size in value.terms.items()},
-        "inputs": {key: {**asdict(q), "value": _finite(q.value)} for key, q in inputs.items()},
-        "conditions": dict(value.conditions),
-        "warnings": list(caveats),
-        "reason": f"violated: {'; '.join(violated)}" if violated else value.reason,
+        "inputs": {key: describe(quantity) for key, quantity in inputs.items()},
+        "arguments": {} if violated else dict(value.arguments),
+        "conditions": conditions,
+        "warnings": list(evidence.caveats),
+        "reason": reason,
     }

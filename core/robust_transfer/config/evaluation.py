@@ -19,6 +19,14 @@ class EvaluationConfig:
     """The most rows, over all sources, that the `source/...` metrics are measured on."""
     bounds_every: int | None = None
     """Also evaluate the bounds every so many epochs of the target's training."""
+    sign_draws: int = 2
+    """Pairs of sign vectors behind a network's Rademacher complexity. Heads get 8 times more."""
+    stability_refits: int = 0
+    """Measure stability by adapting again on this many samples, each with one row replaced."""
+    diversity_pool: int = 0
+    """Measure task diversity by refitting every head on this many damaged representations."""
+    best_in_class: bool = False
+    """On real data, measure excess risk against models that also learn from held-out rows."""
 
     def __post_init__(self) -> None:
         require(0 < self.delta < 1, f"delta must lie between 0 and 1, not {self.delta}.")
@@ -28,3 +36,9 @@ class EvaluationConfig:
         require(
             self.bounds_every is None or self.bounds_every > 0, "bounds_every must be positive."
         )
+        require(self.sign_draws >= 2, "sign_draws must be at least 2, to give an interval.")
+        require(
+            self.stability_refits == 0 or self.stability_refits >= 2,
+            "stability_refits must be 0, or at least 2 to give an interval.",
+        )
+        require(self.diversity_pool >= 0, "diversity_pool cannot be negative.")

@@ -23,7 +23,11 @@ class Quantity:
     interval: tuple[float, float] | None = None
     rows: Literal["none", "source", "train", "heldout"] = "none"
     optimistic: bool = False
-    """Whether its error can make a bound look better than it is."""
+    """Whether its error can make an upper bound look better than it is."""
+    errs: Literal["up", "down", "either"] | None = None
+    """Which way an estimate tends to miss."""
+    note: str | None = None
+    """How it was obtained."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +43,10 @@ class RunOutline:
     sampling: Literal["independent", "shots"] = "independent"
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What the algorithm recorded. Empty before training."""
+    checks: Mapping[str, Condition] = field(default_factory=dict)
+    """Conditions that the host checked on the model and its stages. Empty before training."""
+    stability_refits: int = 0
+    """How many neighbouring samples the run retrains on, to measure stability."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,12 @@ class BoundValue:
     reason: str | None = None
     """Why a number is missing."""
     side: Literal["upper", "lower"] = "upper"
+    settings: Mapping[str, float] = field(default_factory=dict)
+    """Numbers taken on trust, such as unknown constants. They are logged as assumed inputs."""
+    measurement: Quantity | None = None
+    """`empirical` with its interval and origin."""
+    arguments: Mapping[str, float] = field(default_factory=dict)
+    """The keys with which `robust-transfer bound NAME` gives `theoretical` again."""
 
 
 class Bound(Protocol):
