@@ -42,7 +42,7 @@ class Auto:
         euclidean = kernel or getattr(threat, "norm", math.inf) < math.inf
         if euclidean and Lipschitz().supports(model, threat) is True:
             later.append(Lipschitz())
-        if euclidean and ByBranch().supports(model, threat) is True:
+        if euclidean and _ends_in_sum(model):
             later.append(ByBranch(self.budget))
         return [Interval(), *later, *([] if kernel else [Crown(budget=self.budget)])]
 
@@ -67,12 +67,11 @@ class ByBranch:
         require(self.budget > 0, "budget must be positive.")
 
     def supports(self, model: nn.Module, threat: Threat) -> bool | str:
-        layers = [m for m in chain(model) if isinstance(m, Sum) or not is_affine(m)]
-        if (verdict := Interval().supports(model, threat)) is not True:
-            return verdict
-        return (bool(layers) and isinstance(layers[-1], Sum)) or "the model does not end in a sum"
+        return Interval().supports(model, threat)
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
+        if not _ends_in_sum(problem.model):  # a sum of one model
+            return Auto(self.budget).lower_bounds(problem)
         (*shared, total), directions, offset = peel(problem.model, problem.x, problem.specification)
         assert isinstance(total, Sum)
         auto, settled = Auto(self.budget), torch.full_like(offset, -torch.inf)
@@ -95,6 +94,12 @@ class ByBranch:
         enough = enough.where(problem.enough < torch.inf, torch.inf)
         found = Crown(budget=self.budget).lower_bounds(ending_in(together, 1.0, enough))
         return rest + found.fmax(bounds[networks].sum(dim=0))
+
+
+def _ends_in_sum(model: nn.Module) -> bool:
+    """Whether only affine layers follow the last `Sum`."""
+    layers = [layer for layer in chain(model) if isinstance(layer, Sum) or not is_affine(layer)]
+    return bool(layers) and isinstance(layers[-1], Sum)
 
 
 OFFERS = {"auto": Auto, "by_branch": ByBranch}
