@@ -209,6 +209,10 @@ def test_a_layers_constant_is_at_least_its_matrix_norm(layer):
     bound = lipschitz_lower_bounds(model, Box.around(x, L2(1.0)), direction)
     norm = torch.linalg.matrix_norm(matrix, 2)
     assert norm - 1e-9 <= model(x).flatten()[0] - bound < 6 * norm
+    for weight in layer.parameters():  # a norm that was remembered must not outlive its weights
+        weight.data *= 10
+        again = lipschitz_lower_bounds(model, Box.around(x, L2(1.0)), direction)
+        assert model(x).flatten()[0] - again >= 10 * norm - 1e-8
 
 
 @pytest.mark.parametrize("norm", [0.5, 1.5, 3.0])

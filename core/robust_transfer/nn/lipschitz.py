@@ -1,6 +1,7 @@
 """Certificates from Lipschitz constants: a score moves no faster than its slope times theirs."""
 
 import math
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from robust_transfer.nn.norms import lipschitz_bound, operator_norm
 from robust_transfer.nn.relaxations import Affine, back, dot
 
 EXACT_NORM_WORK = 2e9  # beyond this many multiply-adds, a cheaper bound replaces a decomposition
+# Each layer's norm, with the input shape and weights that it holds for. Without this, a large
+# network would be decomposed again for every batch.
+_NORMS: WeakKeyDictionary[nn.Module, tuple[torch.Size, Tensor, float]] = WeakKeyDictionary()
 
 
 def peel(model: nn.Module, x: Tensor, directions: Tensor) -> tuple[list[nn.Module], Tensor, Tensor]:
@@ -80,10 +84,11 @@ def _stretched(layer: nn.Module, x: Tensor, reach: Tensor) -> tuple[Tensor, Tens
 
 
 def _constant(layer: nn.Module, shape: torch.Size) -> float:
-    if isinstance(layer, nn.Linear):
-        return float(_matrix_norm(layer.weight))
-    if isinstance(layer, nn.Conv2d):
-        return min(float(operator_norm(layer)), _circular_norm(layer, shape))
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        known = _NORMS.get(layer)
+        if known is None or known[0] != shape or not torch.equal(known[1], layer.weight):
+            known = _NORMS[layer] = (shape, layer.weight.detach().clone(), _norm(layer, shape))
+        return known[2]
     if isinstance(layer, nn.AvgPool2d | nn.AdaptiveAvgPool2d):
         # Schur's test: no entry has another sign, so ones give the row and column sums.
         ones = torch.ones(1, 1, *shape[-2:], dtype=torch.float64)
@@ -91,6 +96,12 @@ def _constant(layer: nn.Module, shape: torch.Size) -> float:
         columns = Affine(layer, ones.shape[1:]).backward(torch.ones_like(rows)[None], {})[0]
         return math.sqrt(rows.abs().max() * columns.abs().max())
     return lipschitz_bound(layer)
+
+
+def _norm(layer: nn.Linear | nn.Conv2d, shape: torch.Size) -> float:
+    if isinstance(layer, nn.Linear):
+        return float(_matrix_norm(layer.weight))
+    return min(float(operator_norm(layer)), _circular_norm(layer, shape))
 
 
 def _matrix_norm(weight: Tensor) -> Tensor:
