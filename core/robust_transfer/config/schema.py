@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.config.evaluation import EvaluationConfig
 from robust_transfer.config.runtime import TrackingConfig, TrainerConfig
 from robust_transfer.contracts import (
@@ -26,6 +27,7 @@ class Config:
     seed: int = 0
     data: Dataset
     threat: Threat
+    auxiliary: tuple[AuxiliaryConfig, ...] = ()
     representation: Representation
     head: Head = field(default_factory=Head)
     loss: Loss

@@ -2,6 +2,7 @@
 
 from robust_transfer.contracts.algorithm import (
     Algorithm,
+    Auxiliary,
     Fit,
     Fitted,
     Head,
@@ -52,6 +53,7 @@ __all__ = [
     "Attack",
     "AttackProblem",
     "AttackSetting",
+    "Auxiliary",
     "Ball",
     "Bound",
     "BoundValue",

@@ -19,7 +19,8 @@ class Representation(Protocol):
 
     Optional: `normalize`, true to have inputs standardised first; `constrain(module)`, called
     after every training step to return the module to the class; `lipschitz(module)`, a Euclidean
-    Lipschitz constant that holds for every member of the class, or None.
+    Lipschitz constant that holds for every member of the class, or None;
+    `for_auxiliary(models)` returns the representation with the run's auxiliary models bound in.
     """
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
@@ -137,6 +138,25 @@ class Fitted:
 
 
 @dataclass(frozen=True, eq=False)
+class Auxiliary:
+    """A trained model to transfer from: head(body(inputs(x))) on the target's raw inputs.
+
+    Runs share these modules, so copy them before changing anything.
+    """
+
+    name: str
+    inputs: nn.Sequential
+    """Its own cropping, resizing and normalisation."""
+    body: nn.Module | None
+    """Returns features (rows, k). None: the algorithm is to train it on the task `source`."""
+    head: nn.Linear | None
+    """Returns the target's outputs, from the features or else from the source task's outputs."""
+    source: str | None = None
+    mismatch: str | None = None
+    """Why there is no head, with the remedy. The features can be used all the same."""
+
+
+@dataclass(frozen=True, eq=False)
 class Setup:
     """The configured parts that an algorithm builds with."""
 
@@ -146,7 +166,7 @@ class Setup:
     representation: Representation
     regularizer: Regularizer
     head: Head = field(default_factory=Head)
-    auxiliary: tuple[Any, ...] = ()
+    auxiliary: tuple[Auxiliary, ...] = ()
 
 
 class Fit(Protocol):
@@ -178,7 +198,9 @@ class Algorithm(Protocol):
     """A transfer algorithm. It has no training loop: it describes stages and calls `fit`.
 
     Optional: `baselines(sources, setup)` returns default baselines as labelled config overrides;
-    `check(sources, target_train, setup)` raises InputError before anything trains.
+    `check(sources, target_train, setup)` raises InputError before anything trains;
+    `uses_auxiliary`, true if it reads `setup.auxiliary`; `defaults(target_train, threat, models)`
+    returns the top-level settings, such as `representation`, that it prefers to the usual ones.
     """
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from robust_transfer.auxiliary.recipes import rebuild
 from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Representation
-from robust_transfer.nn.storage import load_model, read_description
+from robust_transfer.nn import Opaque
+from robust_transfer.nn.storage import load_model, read_description, read_digests
 from robust_transfer.registry import Registry, discover
 
 
@@ -29,13 +31,29 @@ def load(
 
 def load_folder(folder: Path, plugins: Sequence[str | Path] = ()) -> nn.Module:
     def factory(recipe: Mapping[str, Any]) -> nn.Module:
-        registry = recorded_registry(read_description(folder)["plugin_files"], plugins)
-        representation: Representation = Converter(registry).component(
+        if "representation" not in recipe:
+            return rebuild(recipe, [Path(plugin).resolve().parent for plugin in plugins])
+        files = recipe.get("plugin_files", read_description(folder)["plugin_files"])
+        representation: Representation = Converter(recorded_registry(files, plugins)).component(
             recipe["representation"], "representation", "model"
         )
         return representation.build(tuple(recipe["shape"]))
 
     return load_model(folder, factory)
+
+
+def stored_model(
+    run_id: str, tracking_uri: str | None, plugins: Sequence[str | Path]
+) -> tuple[nn.Module, dict[str, Any], Tensor]:
+    """A run's model as a part of another, its description, and its training rows' digests."""
+    from robust_transfer.tracking.store import Store  # slow to import
+
+    with Store(tracking_uri, create=False).artifact(run_id, "model") as folder:
+        model, description = load_folder(folder, plugins), read_description(folder)
+        for part in model.modules():
+            if isinstance(part, Opaque) and "representation" in part.recipe:
+                part.recipe.setdefault("plugin_files", description["plugin_files"])
+        return model, description, read_digests(folder)
 
 
 def recorded_registry(

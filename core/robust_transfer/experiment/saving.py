@@ -3,12 +3,14 @@
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
 from torch import nn
 
+from robust_transfer.auxiliary.overlap import digests
 from robust_transfer.config.convert import dump
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.provenance import code_versions
-from robust_transfer.nn.storage import save_model
+from robust_transfer.nn.storage import save_digests, save_model
 
 
 def store_model(folder: Path, job: Job, model: nn.Module) -> None:
@@ -17,6 +19,9 @@ def store_model(folder: Path, job: Job, model: nn.Module) -> None:
         "dataset": job.registry.name_of(job.config.data),
         "inputs": asdict(job.tasks.described_inputs),
         "threat": dump(job.config.threat, job.registry),
+        "certifiers": dump(job.config.evaluation.certifiers, job.registry),
         "plugin_files": code_versions(job.registry)["plugin_files"],
     }
     save_model(folder, model, description)
+    seen = digests([*job.tasks.sources, job.tasks.train])
+    save_digests(folder, torch.cat([seen, job.library.seen]))

@@ -1,16 +1,19 @@
 """A model on disk: its graph and description in JSON, and its weights in safetensors."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from robust_transfer.errors import InputError, require_format
-from robust_transfer.nn.graph import from_graph, to_graph
+from robust_transfer.nn.graph import UnknownLayer, from_graph, to_graph
+from robust_transfer.nn.layers import Opaque
 from robust_transfer.randomness import isolated
 
 FORMAT = 1
@@ -18,12 +21,37 @@ FORMAT = 1
 
 def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    if any(isinstance(part, Opaque) for part in model.modules()):
+        model = _with_fewest_recipes(copy.deepcopy(model))
     weights = {
         name: t.detach().cpu().contiguous().clone() for name, t in model.state_dict().items()
     }
     save_file(weights, folder / "weights.safetensors", metadata={"format": str(FORMAT)})
     document = {"format": FORMAT, **description, "graph": to_graph(model)}
     (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+def _with_fewest_recipes(model: nn.Module) -> nn.Module:
+    """Open each opaque part whose own parts can all be stored."""
+    if isinstance(model, Opaque):
+        try:
+            to_graph(model.module)
+        except UnknownLayer:
+            return model
+        return _with_fewest_recipes(model.module)
+    for name, child in list(model.named_children()):
+        setattr(model, name, _with_fewest_recipes(child))
+    return model
+
+
+def save_digests(folder: Path, digests: Tensor) -> None:
+    """Digests of the rows that the model was trained on."""
+    save_file({"digests": digests.unique()}, folder / "rows.safetensors")
+
+
+def read_digests(folder: Path) -> Tensor:
+    path = folder / "rows.safetensors"
+    return load_file(path)["digests"].clone() if path.exists() else torch.empty(0, dtype=torch.long)
 
 
 def read_description(folder: Path) -> dict[str, Any]:

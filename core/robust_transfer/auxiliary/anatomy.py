@@ -1,0 +1,70 @@
+"""Dividing a model into a storable body and its last linear layer."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.nn import Frozen, Opaque, as_graph, unknown_layers
+from robust_transfer.nn.affine import linear_layer
+from robust_transfer.nn.graph import RESHAPES, altered
+from robust_transfer.nn.layers import Reshape
+from robust_transfer.nn.tracing import same_outputs
+
+
+@torch.no_grad()
+def divide(
+    module: nn.Module, x: Tensor, recipe: Mapping[str, Any] | None
+) -> tuple[nn.Module, nn.Linear]:
+    """A body that returns (rows, k), and the linear layer that completes the model.
+
+    A model that does not end in such a layer is all body. `recipe` is None for a stored model.
+    """
+    outputs = module(x.clone()).reshape(len(x), -1)
+    graph = module if recipe is None else as_graph(module, x)
+    if recipe is not None and unknown_layers(graph):
+        body, last = _opaque(module, x, recipe)
+    else:
+        layers = _steps(graph)
+        while layers and type(layers[-1]) in RESHAPES:
+            layers.pop()
+        ends_linear = layers and type(layers[-1]) is nn.Linear and not altered(layers[-1])
+        body, last = nn.Sequential(*layers[:-1]), layers[-1] if ends_linear else None
+    features = body(x.clone())
+    divides = isinstance(features, Tensor) and features.ndim == 2
+    if isinstance(last, nn.Linear) and divides and same_outputs(last(features), outputs):
+        return body, last
+    whole = Opaque(module, recipe) if isinstance(body, Opaque) and recipe else graph
+    return nn.Sequential(whole, Reshape([-1])), linear_layer(torch.eye(outputs.shape[1]))
+
+
+def _steps(model: nn.Module) -> list[nn.Module]:
+    """Like `chain`, but a part that has a recipe stays whole."""
+    if type(model) is Frozen and not altered(model):
+        return _steps(model.module)
+    if type(model) is nn.Sequential and not altered(model):
+        return [layer for child in model for layer in _steps(child)]
+    return [model]
+
+
+def _opaque(
+    module: nn.Module, x: Tensor, recipe: Mapping[str, Any]
+) -> tuple[nn.Module, nn.Module | None]:
+    """Take out the linear layer whose result the model returns, if there is one."""
+    body, results = copy.deepcopy(module), {}
+    hooks = [
+        layer.register_forward_hook(lambda _, __, out, name=name: results.update({name: out}))
+        for name, layer in body.named_modules()
+        if name and type(layer) is nn.Linear
+    ]
+    outputs = body(x.clone())
+    for hook in hooks:
+        hook.remove()
+    name = next((name for name, result in results.items() if result is outputs), None)
+    if name is None:
+        return Opaque(body, recipe), None
+    last = body.get_submodule(name)
+    body.set_submodule(name, nn.Identity())
+    return Opaque(body, {**recipe, "without": name}), last

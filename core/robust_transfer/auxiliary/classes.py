@@ -1,0 +1,76 @@
+"""Pairing a model's outputs with the target's."""
+
+import torch
+from torch import Tensor
+
+from robust_transfer.config.auxiliary import AuxiliaryConfig
+from robust_transfer.contracts import Task
+from robust_transfer.errors import choices, require
+
+
+class Mismatch(Exception):
+    """The outputs do not answer the target's question, though the features may still serve."""
+
+
+def output_map(
+    entry: AuxiliaryConfig,
+    width: int,
+    classes: tuple[str, ...] | None,
+    regression: bool | None,
+    target: Task,
+) -> Tensor:
+    """The matrix (target's outputs, width) from the model's outputs to the target's."""
+    if target.classes is None:
+        if regression is False or width != 1:
+            what = "classifies" if regression is False else f"has {width} outputs"
+            raise Mismatch(f"it {what}, but the target is a regression with one output.")
+        return torch.ones(1, 1)
+    if regression:
+        raise Mismatch("it is a regression, but the target has classes.")
+    # One logit stands for two classes, of which the first has the logit zero.
+    logits = torch.tensor([[0.0], [1.0]]) if width == 1 else torch.eye(width)
+    names = entry.classes or classes
+    require(
+        names is None or len(names) == len(logits),
+        f"classes has {len(names or ())} names, but the model's outputs stand for {len(logits)}.",
+    )
+    groups = _groups(entry, names, len(logits), target.classes)
+    matrix = torch.stack([logits[group].mean(dim=0) for group in groups])
+    return matrix[1:] - matrix[:1] if len(matrix) == 2 else matrix
+
+
+def _groups(
+    entry: AuxiliaryConfig, names: tuple[str, ...] | None, count: int, wanted: tuple[str, ...]
+) -> list[list[int]]:
+    """For each of the target's classes, the model's classes that stand for it."""
+    known = names or tuple(map(str, range(count)))
+    if entry.outputs is not None:
+        for name in entry.outputs:
+            require(name in wanted, f"outputs: no target class {name!r}. {choices(name, wanted)}")
+        for name in wanted:
+            require(entry.outputs.get(name), f"outputs gives nothing for the class {name!r}.")
+            for own in entry.outputs[name]:
+                problem = f"outputs.{name}: the model has no class {own!r}."
+                require(own in known, f"{problem} {choices(own, known)}")
+        return [[known.index(own) for own in entry.outputs[name]] for name in wanted]
+    remedy = "Pair them with `outputs: {TARGET_CLASS: [MODEL_CLASS, ...], ...}`"
+    if entry.match == "names":
+        for spell in (str, str.casefold):
+            places = {spell(name): index for index, name in enumerate(known)}
+            if (names or count != len(wanted)) and all(spell(name) in places for name in wanted):
+                return [[places[spell(name)]] for name in wanted]
+        if names:
+            also = ", or in order with `match: position`" * (count == len(wanted))
+            raise Mismatch(
+                f"its classes are {_some(names)}, but the target's are {_some(wanted)}. "
+                f"{remedy}{also}."
+            )
+    if count != len(wanted):
+        raise Mismatch(
+            f"it has {count} classes, but the target has {len(wanted)}: {_some(wanted)}. {remedy}."
+        )
+    return [[index] for index in range(count)]
+
+
+def _some(names: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)

@@ -1,0 +1,106 @@
+"""Layers that turn the target's raw inputs into what a model expects.
+
+Cropping and resizing are written as linear layers, so every certifier has a rule for them.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.auxiliary.origins import Found
+from robust_transfer.config.auxiliary import AuxiliaryConfig
+from robust_transfer.contracts import Inputs
+from robust_transfer.errors import require
+from robust_transfer.nn import Normalize
+from robust_transfer.nn.affine import linear_layer
+from robust_transfer.nn.layers import Permute, Reshape
+
+
+def input_layers(entry: AuxiliaryConfig, found: Found, inputs: Inputs) -> nn.Sequential:
+    own = {key: value for key, value in found.preferred.items() if getattr(entry, key) is None}
+    entry, shape = replace(entry, **own), tuple(inputs.shape)
+    layers: list[nn.Module] = []
+    if found.features and inputs.names and entry.match == "names":
+        if found.features != tuple(inputs.names):
+            layers.append(_columns(found.features, tuple(inputs.names)))
+            shape = (len(found.features),)
+    elif entry.crop or entry.size or entry.channels:
+        require(
+            len(shape) in (2, 3),
+            f"crop, size and channels are for images, but the target's inputs have shape {shape}.",
+        )
+        if len(shape) == 2:
+            layers.append(Reshape(shape := (1, *shape)))
+        layers, shape = _resized(layers, shape, entry)
+    if entry.mean or entry.std:
+        layers.append(_normalization(entry.mean or (0.0,), entry.std or (1.0,), shape))
+    wanted = entry.shape or found.shape or shape
+    if wanted != shape:
+        # Two image shapes with as many values are not the same pixels in another layout.
+        flat = entry.shape or min(len(wanted), len(shape)) == 1 or len(wanted) != len(shape)
+        require(
+            flat and math.prod(wanted) == math.prod(shape),
+            f"{found.name} takes inputs of shape {wanted}, but the target gives {shape}."
+            + " Set size, crop or channels to bridge them." * (len(shape) > 1),
+        )
+        layers.append(Reshape(wanted))
+    return nn.Sequential(*layers)
+
+
+def _columns(wanted: tuple[str, ...], given: tuple[str, ...]) -> nn.Module:
+    places = {name.strip().casefold(): index for index, name in enumerate(given)}
+    lacking = [name for name in wanted if name.strip().casefold() not in places]
+    require(
+        not lacking,
+        f"It needs the features {', '.join(map(repr, lacking[:10]))}, which the target lacks. "
+        "If only the names differ, set match: position.",
+    )
+    return linear_layer(torch.eye(len(given))[[places[n.strip().casefold()] for n in wanted]])
+
+
+def _resized(
+    layers: list[nn.Module], shape: tuple[int, ...], entry: AuxiliaryConfig
+) -> tuple[list[nn.Module], tuple[int, ...]]:
+    channels, *sides = shape
+    require(
+        (entry.crop or 0) <= min(sides),
+        f"crop is {entry.crop}, but the target's images are {sides[0]}×{sides[1]}.",
+    )
+    kept = [entry.crop or side for side in sides]
+    size = [entry.size] * 2 if isinstance(entry.size, int) else list(entry.size or kept)
+    if size != sides or kept != sides:
+        down, across = (_resampling(*axis) for axis in zip(sides, kept, size, strict=True))
+        turn = (0, 1, 3, 2)
+        layers = [*layers, linear_layer(across), Permute(turn), linear_layer(down), Permute(turn)]
+    if entry.channels not in (None, channels):
+        require(channels in (1, 3), f"The target's {channels} channels are neither grey nor RGB.")
+        mix = nn.Conv2d(channels, entry.channels, 1, bias=False)
+        luma = [0.299, 0.587, 0.114] if channels == 3 else [1.0] * 3
+        mix.weight.data = torch.tensor(luma).view_as(mix.weight)
+        layers, channels = [*layers, mix], entry.channels
+    return layers, (channels, *size)
+
+
+def _resampling(side: int, kept: int, size: int) -> Tensor:
+    """The matrix (size, side) that crops one axis and resizes it bilinearly, with antialiasing."""
+    start = (side - kept) // 2
+    basis = torch.eye(side)[None, None, :, start : start + kept]
+    resized = nn.functional.interpolate(basis, (side, size), mode="bilinear", antialias=True)
+    matrix: Tensor = resized[0, 0].T
+    return matrix
+
+
+def _normalization(
+    mean: tuple[float, ...], std: tuple[float, ...], shape: tuple[int, ...]
+) -> Normalize:
+    count = max(len(mean), len(std))
+    require(
+        count in (1, shape[0], math.prod(shape)) and {len(mean), len(std)} <= {1, count},
+        f"mean and std need one number, one a channel or one a feature for inputs {shape}.",
+    )
+    layer = Normalize((count, *[1] * (len(shape) - 1)) if count in (1, shape[0]) else shape)
+    for buffer, values in ((layer.mean, mean), (layer.deviation, std)):
+        buffer.view(-1).copy_(torch.tensor(values))
+    return layer

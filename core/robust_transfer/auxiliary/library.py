@@ -1,0 +1,136 @@
+"""From the config's entries to auxiliary models that fit the target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.auxiliary.anatomy import divide
+from robust_transfer.auxiliary.classes import Mismatch, output_map
+from robust_transfer.auxiliary.inputs import input_layers
+from robust_transfer.auxiliary.origins import Found, OpenRun, find
+from robust_transfer.auxiliary.overlap import overlap_caveat
+from robust_transfer.config.auxiliary import AuxiliaryConfig
+from robust_transfer.contracts import Auxiliary, Tasks
+from robust_transfer.errors import InputError, choices, require
+from robust_transfer.nn import unknown_layers
+from robust_transfer.nn.affine import linear_layer
+from robust_transfer.randomness import isolated
+
+_PROBED_ROWS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    models: tuple[Auxiliary, ...] = ()
+    warnings: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()
+    seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    """Digests of the rows that the models are known to have been trained on."""
+
+
+def gather(
+    entries: Sequence[AuxiliaryConfig], tasks: Tasks, open_run: OpenRun, folders: Sequence[Path]
+) -> Library:
+    """Load every entry, and try it on some of the target's training rows."""
+    models: list[Auxiliary] = []
+    warnings: list[str] = []
+    caveats, seen = [], [Library().seen]
+    for index, entry in enumerate(entries):
+        key = f"auxiliary.{index}" if len(entries) > 1 else "auxiliary"
+        try:
+            with isolated(0, key), torch.inference_mode(False):
+                if entry.sources is not None:
+                    models += _to_be_trained(entry, tasks, key)
+                    continue
+                found = find(entry, open_run, folders)
+                model, doubts = _fitted_to_target(entry, found, tasks, key)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from error
+        models.append(model)
+        warnings += [f"{key} ({found.name}) {doubt}" for doubt in doubts]
+        if found.seen is not None:
+            seen.append(found.seen)
+            caveats.append(overlap_caveat(found.name, found.seen, tasks))
+    return Library(tuple(models), tuple(warnings), tuple(filter(None, caveats)), torch.cat(seen))
+
+
+def _to_be_trained(entry: AuxiliaryConfig, tasks: Tasks, key: str) -> list[Auxiliary]:
+    by_name = {task.name: task for task in tasks.sources}
+    require(by_name, "it is to be trained on source tasks, but the data has none.")
+    names = list(by_name) if entry.sources == ("all",) else list(entry.sources or ())
+    require(names, "sources is empty.")
+    models = []
+    for name in names:
+        require(name in by_name, f"there is no source task {name!r}. {choices(name, by_name)}")
+        task, head, mismatch = by_name[name], None, None
+        try:
+            regression = task.classes is None
+            matrix = output_map(entry, task.outputs, task.classes, regression, tasks.train)
+            head = linear_layer(matrix, torch.zeros(len(matrix)))
+        except Mismatch as error:
+            mismatch = f"{key} (the source {name!r}): {error}"
+        models.append(Auxiliary(name, nn.Sequential(), None, head, name, mismatch))
+    return models
+
+
+@torch.no_grad()
+def _fitted_to_target(
+    entry: AuxiliaryConfig, found: Found, tasks: Tasks, key: str
+) -> tuple[Auxiliary, list[str]]:
+    inputs = input_layers(entry, found, tasks.described_inputs)
+    module = found.module.cpu().float().eval().requires_grad_(False)
+    x = inputs(tasks.train.inputs(torch.arange(_PROBED_ROWS) % len(tasks.train)))
+    outputs = _tried(module, x, found.name)
+    body, last = divide(module, x, found.recipe)
+    head, mismatch = None, None
+    try:
+        matrix = output_map(entry, outputs.shape[1], found.classes, found.regression, tasks.train)
+        bias = torch.zeros(outputs.shape[1]) if last.bias is None else last.bias
+        head = linear_layer(matrix @ last.weight, matrix @ bias)
+    except Mismatch as error:
+        mismatch = f"{key} ({found.name}): {error}"
+
+    doubts = []
+    if entry.factory and entry.weights is None and entry.model is None:
+        doubts.append("has no `weights` file, so it keeps whatever weights its factory gives it.")
+    if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-4:
+        doubts.append("returns probabilities, which are taken as logits. Drop its softmax.")
+    if found.recipe is not None and (unknown := unknown_layers(body)):
+        loading = {
+            "live": "Nothing can build it again, so the run's model will not load: "
+            "give `factory: module:callable` beside it.",
+            "factory": "Loading the run's model will need its factory.",
+            "timm": "Loading the run's model will need timm.",
+        }[next(iter(found.recipe))]
+        doubts.append(
+            f"cannot be read as known layers ({', '.join(unknown)}), so the built-in certifiers "
+            f"may certify nothing. {loading}"
+        )
+    return Auxiliary(found.name, inputs, body, head, mismatch=mismatch), doubts
+
+
+def _tried(module: nn.Module, x: Tensor, name: str) -> Tensor:
+    """The outputs (rows, K) of a model that works as an auxiliary model must."""
+    try:
+        outputs = module(x.clone())
+    except Exception as error:  # a forward is the user's code
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"{name} fails on inputs of shape {tuple(x.shape[1:])} ({reason}). "
+            "Set size, crop, channels or shape to give it what it expects."
+        ) from error
+    if not (isinstance(outputs, Tensor) and outputs.ndim and len(outputs) == len(x)):
+        got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise InputError(f"{name} must return a tensor with a row for each input, not {got}.")
+    require(outputs.isfinite().all(), f"{name} returns NaN or infinite outputs.")
+    with torch.enable_grad():
+        try:
+            differentiable = module(x.clone().requires_grad_().clone()).requires_grad
+        except RuntimeError:
+            differentiable = False
+    require(differentiable, f"{name} passes no gradient to its inputs, so attacks would miss it.")
+    flat: Tensor = outputs.reshape(len(x), -1)
+    return flat

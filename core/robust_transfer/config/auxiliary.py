@@ -1,0 +1,78 @@
+"""The `auxiliary` keys of a config: where trained models come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from robust_transfer.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuxiliaryConfig:
+    """One trained model, or one for each of some source tasks."""
+
+    run: str | None = None
+    """The id of an earlier run."""
+    store: str | None = None
+    """That run's tracking URI. None: this run's."""
+    factory: str | None = None
+    """`module:callable`, which takes no arguments and returns an nn.Module."""
+    timm: str | None = None
+    """A name such as resnet18.a1_in1k."""
+    weights: Path | None = None
+    """A state dict or safetensors file for `factory`, or in place of timm's own weights."""
+    model: Any = None
+    """From Python, an nn.Module or a fitted scikit-learn linear model."""
+    sources: tuple[str, ...] | None = None
+    """Source tasks to train a model on, each its own, or `all`."""
+
+    crop: int | None = None
+    """Keep the central square of this side."""
+    size: int | tuple[int, int] | None = None
+    """Then resize to this side, or to [height, width]."""
+    channels: Literal[1, 3] | None = None
+    """Then repeat grey as colour, or average colour to grey."""
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    """Then compute (x − mean) / std, with one number, one a channel or one a feature."""
+    shape: tuple[int, ...] | None = None
+    """Then give each input this shape, such as [784]."""
+
+    classes: tuple[str, ...] | None = None
+    """The names of the model's classes, in the order of its outputs."""
+    outputs: Mapping[str, tuple[str, ...]] | None = None
+    """For each of the target's classes, the model's classes that stand for it."""
+    match: Literal["names", "position"] = "names"
+    """How to pair classes and features, where the model has names for them."""
+
+    @staticmethod
+    def shorthand(value: Any) -> dict[str, Any]:
+        """`sources`, a run's id, or a live model."""
+        if isinstance(value, str):
+            return {"sources": "all"} if value == "sources" else {"run": value}
+        return {"model": value}
+
+    def __post_init__(self) -> None:
+        keys = ("run", "factory", "timm", "model", "sources")
+        given = [key for key in keys if getattr(self, key) is not None]
+        require(
+            len(given) == 1 or given == ["factory", "model"],
+            f"Give one of {', '.join(keys)}{', not ' if given else ''}{' and '.join(given)}."
+            + (" A weights file needs the factory that builds its model." * bool(self.weights)),
+        )
+        require(
+            self.weights is None or given in (["factory"], ["timm"]),
+            "weights goes with factory or timm.",
+        )
+        require(self.store is None or self.run, "store goes with run.")
+        sides = self.size if isinstance(self.size, tuple) else (self.size,)
+        sizes = (*sides, self.crop, *(self.shape or ()))
+        require(all(s is None or s > 0 for s in sizes), "crop, size and shape must be positive.")
+        require(all(s > 0 for s in self.std or ()), "std must be positive.")
+        steps = (self.crop, self.size, self.channels, self.mean, self.std, self.shape)
+        require(
+            self.sources is None or not any(steps),
+            "Models trained on sources take the run's inputs as they are, so leave out "
+            "crop, size, channels, mean, std and shape.",
+        )

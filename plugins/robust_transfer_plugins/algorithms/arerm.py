@@ -1,0 +1,292 @@
+"""Adversarial regularised empirical risk minimisation (A-RERM; Wang and Arora, section 2.1).
+
+It minimises the mean robust loss of h + Σ β_j f_j, plus lam · Ω(h). The model that it returns is
+
+- `Sum(h, f_1, ..., f_k)` with the weights (1, β_1, ..., β_k), where each f_j is `Frozen`;
+- h alone, without auxiliary models;
+- `Sequential(features, Flatten, Linear)` with `biased`, where the layer holds w = u + h's weights.
+
+h is `Sequential(Frozen(features), Linear)`, followed in the two-layer network by ReLU and the
+frozen top layer. A kernel's Linear holds the centres' coefficients, so read its norm from the fact
+`hypothesis_norm`. In every case `transferred.functions` gives the f_j.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.contracts import Auxiliary, Fit, Setup, Task, Threat, Training
+from robust_transfer.errors import require
+from robust_transfer.theory.rerm import theorem_3_2_regularization
+from robust_transfer.theory.rerm_complexity import lemma_a3_output_bound
+from robust_transfer_plugins.algorithms.transfer.classes import (
+    HypothesisTransfer,
+    check_auxiliary,
+    fixed_beta,
+    squared_feature_reach,
+)
+from robust_transfer_plugins.algorithms.transfer.convex import Convex, as_convex
+from robust_transfer_plugins.algorithms.transfer.descent import Descent, counted
+from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
+from robust_transfer_plugins.algorithms.transfer.sources import (
+    SOURCE_TRAINING,
+    Transferred,
+    default_settings,
+    transfer,
+)
+
+Beta = tuple[float, ...] | Literal["cv", "learned"] | None
+_TRAINING = Training(min_steps=150, min_epochs=5, learning_rate=0.05)
+_SMALLEST_LAM = 1e-8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixing:
+    """How β is chosen."""
+
+    beta: Beta = None
+    """One weight for each auxiliary model, `cv` or `learned`. None: equal weights that sum to 1."""
+    beta_penalty: float = 0.01
+    """ν: a learned β pays ν · Ψ(β), with Ψ(β) = ‖β‖² / 2."""
+    beta_grid: tuple[tuple[float, ...], ...] | None = None
+    """What `cv` tries. None: multiples of the equal weights, and each model alone."""
+    folds: int = 5
+    target: Training = _TRAINING
+    """The objective; and, where the problem is not convex, the gradient steps."""
+
+    def check_settings(self) -> None:
+        require(0 <= self.beta_penalty < math.inf, "beta_penalty cannot be negative.")
+        require(self.folds > 1, "folds must be at least 2.")
+        require(self.beta_grid != (), "beta_grid is empty.")
+        given = [*(self.beta_grid or ()), self.beta if isinstance(self.beta, tuple) else ()]
+        require(all(math.isfinite(b) for beta in given for b in beta), "beta must be finite.")
+        require(not self.target.lam, "Set lam beside the algorithm's name, not under target.")
+
+    def check_grid(self, target: Task, setup: Setup, cross_validates: bool) -> None:
+        require(
+            all(len(beta) == len(setup.auxiliary) for beta in self.beta_grid or ()),
+            f"Each entry of algorithm.beta_grid needs {len(setup.auxiliary)} weight(s).",
+        )
+        require(len(target) > 1 or not cross_validates, "Cross-validation needs at least 2 rows.")
+
+    def learner(self, predictor: Predictor, task: Task, setup: Setup) -> Convex | Descent:
+        convex = as_convex(predictor, task, self.target, setup)
+        return convex or Descent(predictor, task, setup, self.target)
+
+    def choose(self, learner: Convex | Descent, lams: Sequence[float], fit: Fit) -> Penalty:
+        """The only candidate, or the one with the least held-out robust loss."""
+        count = len(learner.predictor.auxiliary)
+        betas = [fixed_beta(self.beta, count)]
+        if self.beta == "cv":
+            alone = [tuple(row) for row in torch.eye(count).tolist()]
+            scaled = [tuple(s * b for b in betas[0]) for s in (1, 0.5, 0.25, 2, 0)]
+            betas = list(dict.fromkeys(self.beta_grid or [*scaled, *alone]))
+        nu = self.beta_penalty if self.beta == "learned" else None
+        candidates = [Penalty(lam, beta, nu) for lam, beta in product(lams, betas)]
+        how = self.beta if isinstance(self.beta, str) else "fixed"
+        fit.record({"beta_chosen_by": how, **({"beta_penalty": nu} if nu is not None else {})})
+        if len(candidates) == 1:
+            return candidates[0]
+        folds = _folds(learner.task, self.folds, fit.generator("folds"))
+        if isinstance(learner, Convex):
+            losses = learner.held_out_losses(candidates, folds)
+        else:
+            losses = learner.held_out_losses(candidates, folds, fit)
+        tried = zip(candidates, losses, strict=True)
+        table = [{"lam": c.lam, "beta": list(c.beta), "loss": loss} for c, loss in tried]
+        fit.record({"cross_validation": table})
+        return candidates[int(torch.tensor(losses).nan_to_num(math.inf).argmin())]
+
+
+def _folds(task: Task, count: int, generator: torch.Generator) -> Tensor:
+    """Each row's fold. Rows are dealt out in order of their labels, so folds are alike."""
+    order = torch.randperm(len(task), generator=generator)
+    return order[task.y[order].argsort(stable=True)].argsort() % min(count, len(task))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ARERM(HypothesisTransfer, Mixing):
+    """Add a regularised hypothesis to frozen auxiliary models, under attack."""
+
+    lam: float | Literal["cv", "theorem"] | None = None
+    """A number, `cv`, or Theorem 3.2's λ*. None: 0.01, or 0.001 / width for two layers."""
+    lam_grid: tuple[float, ...] | None = None
+    """What `cv` tries. None: the default lam times 100, 10, 1, 0.1 and 0.01."""
+    delta: float = 0.05
+    """The confidence that λ* is computed for."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_settings()
+        lams = [*(self.lam_grid or ()), self.lam if isinstance(self.lam, float) else 0]
+        require(all(0 <= lam < math.inf for lam in lams), "lam must be finite and not negative.")
+        require(self.lam_grid != (), "lam_grid is empty.")
+        require(0 < self.delta < 1, "delta must lie between 0 and 1.")
+        require(
+            self.lam != "theorem" or not isinstance(self.beta, str),
+            "lam: theorem needs a fixed beta, as Theorem 3.2 does.",
+        )
+
+    def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
+        return default_settings(models)
+
+    def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
+        self.check_parts(target_train, setup, self.beta, self.target.objective)
+        self.check_grid(target_train, setup, "cv" in (self.lam, self.beta))
+        if self.lam == "theorem":
+            require(
+                setup.head.norm_limit,
+                "lam: theorem needs head.norm_limit, whose square is the theorem's τ.",
+            )
+            constants = setup.loss.constants(1.0, target_train.kind, target_train.outputs)
+            require(constants.smoothness, "lam: theorem needs a smooth loss, such as logistic.")
+
+    def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:
+        if not setup.auxiliary:
+            return {}
+        mixing = {name: value for name, value in asdict(self).items() if name in _MIXING}
+        untouched = {"name": "auxiliary", **mixing, "source": asdict(self.source)}
+        return {"auxiliary": {"algorithm": untouched}, "scratch": from_scratch(self, setup)}
+
+    def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
+        predictor, facts = self.predictor(transferred, target_train, fit)
+        learner = self.learner(predictor, target_train, fit.setup)
+        usual = 0.001 / self.width if self.hypothesis == "two_layer" else 0.01
+        if self.lam == "cv":
+            lams = self.lam_grid or tuple(usual * 10**power for power in (2, 1, 0, -1, -2))
+        elif self.lam == "theorem":
+            lams = (self._theorem_lam(learner, facts.get("kernel_bound"), fit),)
+        else:
+            lams = (usual if self.lam is None else self.lam,)
+        penalty = self.choose(learner, lams, fit)
+        solution = learner.fit("target", penalty, fit)
+        fit.record(
+            {
+                **facts,
+                "lam": penalty.lam,
+                "lam_chosen_by": self.lam if isinstance(self.lam, str) else "fixed",
+                "beta": list(solution.beta),
+                "objective": self.target.objective,
+                "solver": "convex" if isinstance(learner, Convex) else "gradient",
+                "suboptimality": solution.suboptimality,
+                **_lemma_a3(learner, penalty.lam, solution, fit),
+            }
+        )
+        return solution.model
+
+    def _theorem_lam(self, learner: Convex | Descent, kappa: float | None, fit: Fit) -> float:
+        """λ*, with estimates from the training rows in place of the population's quantities."""
+        predictor, task, setup = learner.predictor, learner.task, learner.setup
+        beta, limit = fixed_beta(self.beta, len(predictor.auxiliary)), setup.head.norm_limit or 0.0
+        kappa = kappa or squared_feature_reach(predictor, task, setup)
+        largest = 0.0
+        with torch.no_grad():
+            for rows, function in product(torch.arange(len(task)).split(256), predictor.auxiliary):
+                x = task.inputs(rows)
+                outputs = function(x if predictor.trunk is None else predictor.trunk(x))
+                largest = max(largest, float(outputs.abs().max()))
+        reach = largest * sum(map(abs, beta)) + limit * kappa**0.5
+        reach *= 2 if task.kind == "multiclass" else 1
+        reach += float(task.y.abs().max()) if task.classes is None else 0
+        constants = setup.loss.constants(reach, task.kind, task.outputs)
+        inputs = {
+            "auxiliary_risk": learner.auxiliary_loss(beta),
+            "hypothesis_penalty": limit**2,
+            "mixing_penalty": sum(b * b for b in beta) / 2,
+            "smoothness": constants.smoothness or 0.0,
+            "kernel_bound": kappa,
+            "auxiliary_bound": largest,
+            "loss_bound": constants.bound or math.inf,
+            "samples": len(task),
+            "delta": self.delta,
+        }
+        fit.record({"lam_inputs": inputs})
+        return max(float(theorem_3_2_regularization(**inputs)), _SMALLEST_LAM)
+
+
+_MIXING = tuple(Mixing.__dataclass_fields__)
+
+
+def _lemma_a3(
+    learner: Convex | Descent, lam: float, solution: Solution, fit: Fit
+) -> dict[str, Any]:
+    """Whatever does as well as h = 0 has lam · Ω(h) ≤ the auxiliary models' robust loss."""
+    weights = counted(solution.weights, fit.setup).flatten().double()
+    risk = learner.auxiliary_loss(solution.beta)
+    paid = lam * float(fit.setup.regularizer.value(weights))
+    holds = paid <= risk + 1e-6
+    if not holds:
+        fit.warn(
+            f"The solution breaks Lemma A.3: its penalty {paid:.4g} exceeds the robust loss "
+            f"{risk:.4g} of h = 0, so it is not the minimiser. Raise algorithm.target.min_steps."
+        )
+    facts = {"hypothesis_norm": float(weights.norm()), "auxiliary_loss": risk}
+    if modulus := lam * fit.setup.regularizer.strong_convexity / 2:
+        facts["norm_bound"] = lemma_a3_output_bound(
+            empirical_auxiliary_risk=risk, regularization=modulus, kernel_bound=1.0
+        )
+    return {**facts, "norm_bound_holds": holds}
+
+
+def from_scratch(algorithm: HypothesisTransfer, setup: Setup) -> dict[str, Any]:
+    """The same class of h with no auxiliary model.
+
+    A lam that keeps h near a good model would cripple h alone, so lam is chosen afresh: by
+    cross-validation where that is cheap, and else as the default.
+    """
+    settings: dict[str, Any] = {"name": "arerm", "beta": None, "beta_grid": None, "biased": False}
+    settings |= {"hypothesis": algorithm.hypothesis, "width": algorithm.width}
+    settings |= {"kernel": asdict(algorithm.kernel), "lam_grid": None}
+    settings["lam"] = "cv" if algorithm.hypothesis == "linear" else None
+    changes: dict[str, Any] = {"auxiliary": [], "algorithm": settings}
+    transfers = any(model.source for model in setup.auxiliary)
+    if transfers or getattr(setup.representation, "frozen", False):
+        normalize = getattr(setup.representation, "normalize", False)
+        changes["representation"] = {"name": "identity", "normalize": normalize}
+    return changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuxiliaryAlone(Mixing):
+    """The weighted auxiliary models, untouched: Σ β_j f_j."""
+
+    source: Training = SOURCE_TRAINING
+    """How auxiliary models are trained on source tasks."""
+
+    uses_auxiliary = True
+    example_config = {"auxiliary": "sources"}  # noqa: RUF012 (never changed)
+
+    def __post_init__(self) -> None:
+        self.check_settings()
+
+    def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
+        return default_settings(models)
+
+    def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
+        require(setup.auxiliary, "The algorithm auxiliary needs a model under `auxiliary`.")
+        check_auxiliary(setup, self.beta, self.target.objective)
+        self.check_grid(target_train, setup, self.beta == "cv")
+
+    def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
+        return transfer(sources, self.source, fit)
+
+    def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
+        task, functions = target_train, transferred.functions
+        predictor = Predictor(task.shape, task.outputs, None, functions)
+        beta = fixed_beta(self.beta, len(functions))
+        fit.record({"beta_chosen_by": "fixed", "auxiliary": [m.name for m in transferred.models]})
+        if self.beta == "cv":  # nothing is fitted, so every row is as good as held out
+            beta = self.choose(Descent(predictor, task, fit.setup, self.target), [0.0], fit).beta
+        elif self.beta == "learned":
+            learner = self.learner(predictor, task, fit.setup)
+            beta = learner.fit("target", self.choose(learner, [0.0], fit), fit).beta
+        fit.record({"beta": list(beta)})
+        return predictor.combined(None, beta)[0]
+
+
+OFFERS = {"arerm": ARERM, "auxiliary": AuxiliaryAlone}

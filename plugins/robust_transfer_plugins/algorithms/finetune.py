@@ -1,0 +1,157 @@
+"""Robust fine-tuning of one auxiliary model, as practitioners do it."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.contracts import Auxiliary, Fit, Setup, Stage, Task, Threat, Training
+from robust_transfer.errors import require
+from robust_transfer.nn import Frozen, Sum, unknown_layers
+from robust_transfer.nn.affine import linear_layer
+from robust_transfer_plugins.algorithms.transfer.convex import as_convex
+from robust_transfer_plugins.algorithms.transfer.descent import Descent, counted
+from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor
+from robust_transfer_plugins.algorithms.transfer.sources import (
+    SOURCE_TRAINING,
+    Transferred,
+    default_settings,
+    features_of,
+    transfer,
+)
+
+_TUNING = Training(min_steps=150, min_epochs=5, learning_rate=1e-3)
+_HEAD = Training(min_steps=150, min_epochs=5, learning_rate=0.05, lam=0.01)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineTune:
+    """Go on training all of an auxiliary model on the target, under attack."""
+
+    method: Literal["full", "roli", "l2sp", "scratch"] = "full"
+    """`roli` first fits the head robustly (Hua et al., 2024). `l2sp` penalises the distance from
+    the starting weights (Li et al., 2018). `scratch` draws the weights afresh."""
+    lam: float | None = None
+    """The weight of the penalty on all trained weights. None: 0.01 for `l2sp`, and else 0."""
+    index: int = 0
+    """Which of the auxiliary models, counted from 0."""
+    target: Training = _TUNING
+    head: Training = _HEAD
+    """RoLI's first stage."""
+    source: Training = SOURCE_TRAINING
+    """How auxiliary models are trained on source tasks."""
+
+    uses_auxiliary = True
+    example_config = {"auxiliary": "sources"}  # noqa: RUF012 (never changed)
+
+    def __post_init__(self) -> None:
+        require(0 <= (self.lam or 0) < math.inf, "lam must be finite and not negative.")
+        require(not self.target.lam, "Set lam beside the algorithm's name, not under target.")
+
+    def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
+        return default_settings(models)
+
+    def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
+        models = setup.auxiliary
+        require(models, "The algorithm finetune needs a model under `auxiliary`.")
+        require(0 <= self.index < len(models), f"algorithm.index must be 0 to {len(models) - 1}.")
+        body = models[self.index].body
+        unknown = [] if body is None else unknown_layers(body)
+        require(
+            self.target.objective != "certified" or not unknown,
+            f"The certified objective has no rule for the layer {', '.join(unknown)}.",
+        )
+
+    def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:
+        """Scratch has the same layers and objective, with the longer training that it needs."""
+        if self.method == "scratch":
+            return {}
+        longer = replace(
+            self.target,
+            epochs=None,
+            min_steps=4 * self.target.min_steps,
+            min_epochs=max(4 * (self.target.epochs or 0), 2 * self.target.min_epochs),
+            learning_rate=max(self.target.learning_rate, SOURCE_TRAINING.learning_rate),
+            ramp=0.5,
+        )
+        if self.target.epochs:
+            longer = replace(longer, epochs=4 * self.target.epochs)
+        offers = {
+            "scratch": {"algorithm": {"method": "scratch", "lam": 0, "target": asdict(longer)}}
+        }
+        if any(model.head is None for model in setup.auxiliary):
+            return offers
+        beta = [float(index == self.index) for index in range(len(setup.auxiliary))]
+        untouched = {"name": "auxiliary", "beta": beta, "source": asdict(self.source)}
+        return {"auxiliary": {"algorithm": untouched}, **offers}
+
+    def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
+        return transfer(sources, self.source, fit)
+
+    def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
+        task, setup, chosen = target_train, fit.setup, transferred.models[self.index]
+        assert chosen.body is not None
+        body: nn.Module = copy.deepcopy(chosen.body)
+        if self.method == "scratch":
+            for layer in body.modules():
+                if hasattr(layer, "reset_parameters"):
+                    layer.reset_parameters()  # type: ignore[operator]
+        else:
+            body = Frozen(body)  # a few rows would spoil BatchNorm's statistics
+        sums = {id(layer.weights) for layer in body.modules() if isinstance(layer, Sum)}
+        tuned = [weight.requires_grad_() for weight in body.parameters() if id(weight) not in sums]
+        kept = chosen.head is not None and self.method != "scratch"
+        start = self._head(chosen, kept, task, fit)
+        head = linear_layer(start[:, :-1], start[:, -1]).requires_grad_()
+        model = nn.Sequential(Frozen(copy.deepcopy(chosen.inputs)), body, head)
+
+        def weights() -> Tensor:
+            matrix = counted(torch.cat([head.weight, head.bias[:, None]], dim=1), setup)
+            return torch.cat([part.flatten() for part in (*tuned, matrix)])
+
+        centre = weights().detach() * (self.method == "l2sp")
+        if not kept:  # a new head has no starting point worth staying near
+            centre[sum(weight.numel() for weight in tuned) :] = 0
+        lam = 0.01 * (self.method == "l2sp") if self.lam is None else self.lam
+
+        def penalty() -> Tensor:
+            return lam * setup.regularizer.value(weights() - centre)
+
+        def limit(step_size: float) -> None:
+            parts = [head.weight] + [head.bias] * (not setup.head.free_bias)
+            norm = torch.cat([part.flatten() for part in parts]).norm()
+            for part in parts:
+                part *= ((setup.head.norm_limit or math.inf) / norm).clamp(max=1)
+
+        after_step = limit if setup.head.norm_limit else None
+        fit(Stage("target", model, [task], self.target, penalty if lam else None, after_step))
+        fit.record({"lam": lam, "method": self.method, "head": "kept" if kept else "new"})
+        return model
+
+    @torch.no_grad()
+    def _head(self, chosen: Auxiliary, kept: bool, task: Task, fit: Fit) -> Tensor:
+        """The head that fine-tuning starts from, with the bias last."""
+        features = features_of(chosen)
+        size = features(task.inputs(slice(2))).shape[1]
+        start = torch.zeros(task.outputs, size + 1)
+        if kept and chosen.head is not None:
+            start = torch.cat([chosen.head.weight, chosen.head.bias[:, None]], dim=1)
+        if self.method == "roli":
+            own = (Frozen(linear_layer(start[:, :-1], start[:, -1])),)
+            predictor = Predictor(task.shape, task.outputs, nn.Flatten(), own, trunk=features)
+            convex = as_convex(predictor, task, self.head, fit.setup)
+            learner = convex or Descent(predictor, task, fit.setup, self.head)
+            return start + learner.fit("head", Penalty(self.head.lam, (1.0,)), fit).weights.to(
+                start
+            )
+        if not kept:
+            start[:, :-1].normal_(std=0.5 * size**-0.5, generator=fit.generator("head"))
+            start[:, -1] = task.y.mean() if task.classes is None else 0
+        return start
+
+
+OFFERS = {"finetune": FineTune}

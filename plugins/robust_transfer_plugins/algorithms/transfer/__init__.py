@@ -1,0 +1,1 @@
+"""What the algorithms for hypothesis transfer share."""

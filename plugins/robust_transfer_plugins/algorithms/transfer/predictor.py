@@ -1,0 +1,83 @@
+"""The predictor h + Σ β_j f_j: its fixed parts, and how they go together into a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.nn import Frozen, Sum
+from robust_transfer.nn.affine import affine_matrix, linear_layer
+
+
+@dataclass(frozen=True)
+class Penalty:
+    """lam · Ω(h), with β fixed; or with β learned from that start under nu · ‖β‖² / 2."""
+
+    lam: float
+    beta: tuple[float, ...] = ()
+    nu: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    model: nn.Module
+    weights: Tensor
+    """h's weights, (outputs or width, features + 1), with the bias last."""
+    beta: tuple[float, ...]
+    objective: float
+    suboptimality: float | None = None
+    """How far the objective is above the minimum at most, where that is proved."""
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """h(x) = W φ(x) + b with φ = mixing @ features, or top @ relu(W φ(x) + b)."""
+
+    shape: tuple[int, ...]
+    outputs: int
+    features: nn.Module | None
+    """None: there is no h."""
+    auxiliary: tuple[nn.Module, ...] = ()
+    mixing: Tensor | None = None
+    top: Tensor | None = None
+    trunk: nn.Module | None = None
+    """Under biased regularisation, the features that h and the f_j are all linear in."""
+
+    @torch.no_grad()
+    def feature_values(self, x: Tensor) -> Tensor:
+        """φ(x)."""
+        assert self.features is not None
+        values: Tensor = self.features(x if self.trunk is None else self.trunk(x))
+        return values if self.mixing is None else values @ self.mixing.T.to(values)
+
+    def hypothesis(self, weights: Tensor) -> nn.Module:
+        """h. The mixing matrix goes into its last layer, where certifiers lose nothing by it."""
+        assert self.features is not None
+        weight, bias = weights[:, :-1].double(), weights[:, -1]
+        layer = linear_layer(weight if self.mixing is None else weight @ self.mixing, bias)
+        return nn.Sequential(Frozen(self.features), layer.requires_grad_(), *self.top_layers())
+
+    def top_layers(self) -> list[nn.Module]:
+        return [] if self.top is None else [nn.ReLU(), Frozen(linear_layer(self.top))]
+
+    def combined(self, h: nn.Module | None, beta: Sequence[float]) -> tuple[nn.Module, Sum | None]:
+        """The model, and the sum inside it."""
+        if h is not None and not self.auxiliary:
+            return h, None
+        total = Sum(*([] if h is None else [h]), *self.auxiliary)
+        with torch.no_grad():
+            total.weights[-len(beta) :] = torch.tensor(beta)
+        return (total if self.trunk is None else nn.Sequential(self.trunk, total)), total
+
+    def model(self, weights: Tensor, beta: Sequence[float]) -> nn.Module:
+        """The finished model. Under biased regularisation the sum collapses to one layer."""
+        h = None if self.features is None else self.hypothesis(weights)
+        model, total = self.combined(h, beta)
+        if self.trunk is None or total is None:
+            return model
+        with torch.no_grad():
+            shape = self.trunk(torch.zeros(1, *self.shape)).shape[1:]
+        matrix = affine_matrix([total], shape)
+        last = linear_layer(matrix[:, :-1], matrix[:, -1]).requires_grad_()
+        return nn.Sequential(self.trunk, nn.Flatten(), last)
