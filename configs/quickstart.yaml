@@ -2,12 +2,15 @@
 experiment: quickstart
 data: {name: digits, sources: 32, source_size: 1200, train_size: 40}
 threat: {name: linf, eps: 0.1, domain: [0, 1]}
-representation: cnn
+representation: {name: cnn, channels: [32], strides: [1], features: 128, normalize: false}
 loss: logistic
 algorithm:
   name: mtrl
-  source: {objective: certified}
-  target: {objective: certified}
+  source: {objective: certified, batch_size: 64, learning_rate: 0.01, ramp: 0.3, lam: 0.003}
+  target: {objective: certified, min_steps: 200, learning_rate: 0.05, lam: 0.01}
 baselines:
   scratch: {algorithm: scratch}
-  non_robust: {algorithm: {source: {objective: standard}, target: {objective: adversarial}}}
+  non_robust:
+    algorithm:
+      source: {objective: standard, min_steps: 300}
+      target: {objective: adversarial, min_steps: 60}

@@ -15,7 +15,13 @@ from robust_transfer.training.fitter import Ledger
 
 ROOT = Path(__file__).parents[1]
 BASE = {
-    "data": {"name": "synthetic", "dimension": 6, "sources": 3, "source_size": 40, "test_size": 60},
+    "data": {
+        "name": "synthetic",
+        "dimension": 6,
+        "sources": 3,
+        "source_size": 40,
+        "test_size": 100,
+    },
     "threat": {"name": "linf", "eps": 0.02},
     "representation": {"name": "linear", "features": 3},
     "attack": {"name": "pgd", "steps": 2},

@@ -51,8 +51,8 @@ def test_the_metrics_of_the_contract_are_there_and_ordered(result):
 
 def test_the_bracket_is_scipys_exact_interval(result):
     def interval(level):
-        errors = round(60 * result.metrics[f"target/test/{level}_error"])
-        return binomtest(errors, 60).proportion_ci(0.95)
+        errors = round(100 * result.metrics[f"target/test/{level}_error"])
+        return binomtest(errors, 100).proportion_ci(0.95)
 
     assert result.metrics["guarantee/robust_error_lower"] == pytest.approx(interval("attacked").low)
     assert result.metrics["guarantee/robust_error_upper"] == pytest.approx(
@@ -103,7 +103,7 @@ def test_the_stored_config_repeats_the_run_and_global_randomness_is_untouched(re
 
 
 def test_test_rows_do_not_steer_training(result, store):
-    other = robust_transfer.run(FULL, [store, "data.test_size=90", "baselines={}"])
+    other = robust_transfer.run(FULL, [store, "data.test_size=120", "baselines={}"])
     ours, theirs = (
         robust_transfer.load(r.run_id, tracking_uri=uri_of(store)) for r in (result, other)
     )
@@ -165,7 +165,7 @@ def test_bounds_become_curves_that_never_read_test_rows(store):
     assert [(p.step, p.value) for p in sorted(history, key=lambda p: p.step)] == [
         (2, 11),
         (4, 11),
-        (5, 60),
+        (5, 100),
     ]
     assert not result.bounds[0]["guaranteed"]
 

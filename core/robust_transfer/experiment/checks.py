@@ -96,7 +96,8 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
     if "certified" in objectives:
         require(
             isinstance(threat, Enclosed),
-            "The certified objective needs a threat with an enclosing box.",
+            "The certified objective needs a threat with an enclosing box. "
+            "Use objective=adversarial.",
         )
     if unknown := ", ".join(unknown_layers(body)):
         if "certified" in objectives:

@@ -14,6 +14,7 @@ from robust_transfer.evaluation import Plan, Report, assess
 from robust_transfer.experiment.constant import constant_metrics
 from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.measure import class_recall, plan_of, source_metrics, split_metrics
+from robust_transfer.experiment.outcomes import write_outcomes
 from robust_transfer.experiment.pictures import draw_examples
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.recording import describe_threat
@@ -42,6 +43,7 @@ def findings(
         reports["test"],
         describe_threat(job.config.threat, job.registry),
     )
+    write_outcomes(artifacts / "rows.csv", tasks.test, reports["test"])
     for path, fitted in ledger.fits.items():
         metrics[f"time/{fitted.stage.name}"] = fitted.seconds
         if path.startswith("adapt/"):
