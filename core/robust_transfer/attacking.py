@@ -87,6 +87,8 @@ def perturb(
     scoring: Scoring,
     generator: torch.Generator,
     queries: Queries | None = None,
+    incumbent: Tensor | None = None,
+    batch_size: int | None = None,
 ) -> Tensor:
     """The attack's answer for each row, detached and checked.
 
@@ -113,7 +115,15 @@ def perturb(
     ):
         rows = torch.arange(len(x), device=x.device)
         problem = AttackProblem(
-            x.detach().clone(), y.clone(), threat, generator, scoring, counted, rows
+            x.detach().clone(),
+            y.clone(),
+            threat,
+            generator,
+            scoring,
+            counted,
+            rows,
+            incumbent,
+            batch_size,
         )
         found = attack.perturb(problem)
     return _checked(found, x, threat, culprit)
@@ -124,7 +134,7 @@ def _checked(found: object, x: Tensor, threat: Threat, culprit: str) -> Tensor:
         got = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
         raise PluginError(f"{culprit} must return a tensor of shape {tuple(x.shape)}, not {got}.")
     found = found.detach().to(x)
-    if not found.isfinite().all():
+    if not (found.sum().isfinite() or found.isfinite().all()):  # the sum is the quicker test
         raise PluginError(f"{culprit} returned values that are not finite (NaN or infinity).")
     if outside := int((~threat.contains(x, found)).sum()):
         raise PluginError(f"{culprit} left the threat set on {outside} of {len(x)} rows.")

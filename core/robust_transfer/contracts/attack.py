@@ -22,6 +22,8 @@ class AttackSetting:
     """Whether the model is an affine function of its input."""
     seeks_errors: bool = False
     """Whether any wrong prediction settles a row, as opposed to a search for the highest loss."""
+    random: bool = False
+    """Whether the model gives different outputs for the same input."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,10 @@ class AttackProblem:
     scoring: Scoring
     _forward: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
     _rows: Tensor = field(repr=False)
+    incumbent: Tensor | None = field(default=None, repr=False)
+    """For a stage of a cascade, the worst input that earlier stages found for each row."""
+    batch_size: int | None = None
+    """How many candidates fit in memory at once. None: as many as the host gave rows."""
 
     @property
     def seeks_errors(self) -> bool:
@@ -64,7 +70,10 @@ class AttackProblem:
 
     def select(self, rows: Tensor | slice) -> Self:
         """The problem for some rows, given as a mask or as indices, which may repeat."""
-        return replace(self, x=self.x[rows], y=self.y[rows], _rows=self._rows[rows])
+        incumbent = None if self.incumbent is None else self.incumbent[rows]
+        return replace(
+            self, x=self.x[rows], y=self.y[rows], _rows=self._rows[rows], incumbent=incumbent
+        )
 
 
 class Attack(Protocol):

@@ -13,6 +13,7 @@ from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Attack, Certifier, Loss, Task, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.evaluation.assess import Plan, assess
+from robust_transfer.evaluation.curve import assess_with_curve
 from robust_transfer.evaluation.report import Report
 from robust_transfer.evaluation.subject import outputs_of, placement
 from robust_transfer.randomness import isolated
@@ -31,6 +32,7 @@ def evaluate(
     certifiers: Sequence[Spec | Certifier] = ("auto",),
     loss: Spec | Loss | None = None,
     tolerance: float | None = None,
+    curve: bool | Sequence[float | str] = False,
     batch_size: int = 256,
     seed: int = 0,
     plugins: Sequence[str | Path] = (),
@@ -40,7 +42,8 @@ def evaluate(
     The model returns a logit for each class, one logit for two classes (labels 0 and 1, or −1 and
     1), or one number for regression (float labels; `tolerance` says what counts as an error).
     Components are written as in a config. Losses are reported when `loss` is given, and for
-    regression, where it defaults to `squared`.
+    regression, where it defaults to `squared`. `curve` asks for the errors at other values of
+    eps too: a list of them, or True for 0 to twice the threat's.
     """
     require(
         isinstance(model, nn.Module), f"model must be an nn.Module, not {type(model).__name__}."
@@ -67,7 +70,10 @@ def evaluate(
     )
     if hasattr(plan.threat, "check"):
         plan.threat.check(task.inputs())
-    return assess(model, task, plan)
+    if curve is False or curve is None:
+        return assess(model, task, plan)
+    sizes: Any = True if curve is True else convert(curve, tuple[float, ...], "curve")
+    return assess_with_curve(model, task, plan, sizes)
 
 
 def _tensor(values: Any, name: str) -> Tensor:
@@ -76,7 +82,10 @@ def _tensor(values: Any, name: str) -> Tensor:
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be an array of numbers: {error}") from error
     require(tensor.ndim and len(tensor), f"{name} has no rows.")
-    require(tensor.isfinite().all(), f"{name} holds NaN or infinite values.")
+    finite = all(
+        part.isfinite().all() for part in tensor.split(256)
+    )  # a part at a time, for memory
+    require(finite, f"{name} holds NaN or infinite values.")
     tensor = tensor.detach().cpu()
     return tensor.clone() if tensor.is_inference() else tensor
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from robust_transfer.attacking import at_rest
 from robust_transfer.contracts import Attack, Certifier, Loss, Scoring, Task, Threat
-from robust_transfer.evaluation.diagnostics import diagnose
+from robust_transfer.evaluation.diagnostics import diagnose, is_random
 from robust_transfer.evaluation.proofs import audit, prove, usable
 from robust_transfer.evaluation.report import Report
 from robust_transfer.evaluation.search import Search
@@ -33,25 +33,32 @@ class Plan:
     """False skips the search for errors: only the search for a high loss runs."""
 
 
-def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
-    """Evaluate the model on the task. The model and the global random state stay as they were."""
+def assess(model: nn.Module, task: Task, plan: Plan, known: Tensor | None = None) -> Report:
+    """Evaluate the model on the task. The model and the global random state stay as they were.
+
+    `known` holds an input for each row from an earlier search, used where the threat allows it.
+    """
     with torch.inference_mode(False), isolated(plan.seed, "assess"), at_rest(model):
         tolerance = plan.tolerance if task.kind == "regression" else None
         scoring = Scoring(task.kind, plan.loss, tolerance)
-        return _assess(Subject(model, task, plan.threat, scoring, plan.batch_size), plan)
+        return _assess(Subject(model, task, plan.threat, scoring, plan.batch_size), plan, known)
 
 
-def _assess(subject: Subject, plan: Plan) -> Report:
+def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     scoring = subject.scoring
     clean = subject.clean_outputs()
-    certifiers, warnings = usable(plan.certifiers, subject, plan.registry)
+    random = is_random(subject, clean)  # a proof about one draw says nothing of the next
+    certifiers, warnings = usable(() if random else plan.certifiers, subject, plan.registry)
     proofs = prove(subject, certifiers, clean) if certifiers else None
     certified = proofs.certified if proofs else torch.zeros(len(clean), dtype=torch.bool)
 
-    search = Search(subject, clean, plan.registry, plan.seed)
+    search = Search(subject, clean, plan.registry, plan.seed, random)
     losses = {}
     if scoring.loss is not None:
         losses["clean"] = search.loss.clone()
+    if known is not None:
+        search.adopt(known)
+    if scoring.loss is not None:
         search.raise_losses(plan.attacks)
     if scoring.has_errors and plan.seek_errors:
         search.find_errors(plan.attacks, certified)
@@ -68,6 +75,7 @@ def _assess(subject: Subject, plan: Plan) -> Report:
     def rate(flags: Tensor, computed: object = True) -> float | None:
         return int(flags.sum()) / len(flags) if scoring.has_errors and computed else None
 
+    diagnostics = diagnose(search, clean, certified)
     means = {name: float(values.double().mean()) for name, values in losses.items()}
     return Report(
         clean_error=rate(search.wrong),
@@ -84,5 +92,7 @@ def _assess(subject: Subject, plan: Plan) -> Report:
         losses=losses,
         attacks=tuple(search.records),
         certifiers=proofs.names if proofs else (),
-        warnings=tuple(dict.fromkeys([*warnings, *search.warnings, *diagnose(subject, clean)])),
+        warnings=tuple(dict.fromkeys([*warnings, *search.warnings, *diagnostics.values()])),
+        diagnostics=tuple(diagnostics),
+        loss_attacks=tuple(search.loss_records),
     )

@@ -3,29 +3,62 @@
 import torch
 from torch import Tensor
 
+from robust_transfer.contracts import Projectable
+from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject, outputs_of
 
+_PROBED_ROWS = 64
+_FURTHER_STEPS = (0.2, 0.1, 0.1, 0.05, 0.05)  # as shares of the threat's radius
 
-def diagnose(subject: Subject, clean: Tensor) -> list[str]:
-    warnings = []
+
+def is_random(subject: Subject, clean: Tensor) -> bool:
+    """Whether a second pass over the same rows gives other outputs, beyond rounding."""
+    noise = 1e-5 * float(clean.nan_to_num(0.0, 0.0, 0.0).abs().max())
+    return not torch.allclose(subject.clean_outputs(), clean, 0, noise, equal_nan=True)
+
+
+def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]:
+    """A warning for each sign, under a code that does not change between releases."""
+    subject, found = search.subject, {}
     if not clean.isfinite().all():
-        warnings.append("The model's outputs are not finite on some rows. They count as errors.")
-    if _is_constant(subject, clean):
-        warnings.append(
-            "The model makes the same prediction for every row, so its robustness is empty. "
-            "Training may have collapsed: try a smaller threat or a longer ramp."
+        found["non_finite_outputs"] = (
+            "The model's outputs are not finite on some rows. They count as errors."
         )
-    if clean.shape[1] > 1 and (clean >= 0).all() and ((clean.sum(dim=1) - 1).abs() < 1e-4).all():
-        warnings.append(
+    if search.random:
+        found["random_model"] = (
+            "The model is random: the same input gives different outputs. Nothing is certified, "
+            "and each error is that of one draw, so the attacked error is only a rough guide."
+        )
+    if _is_constant(subject, clean):
+        found["constant_predictor"] = (
+            "The model makes the same prediction for every row, and a constant predictor's "
+            "robustness is empty. Training may have collapsed: try a smaller threat or a longer "
+            "ramp."
+        )
+    if search.probabilities:
+        found["probability_outputs"] = (
             "The outputs look like probabilities. A softmax can saturate and hide gradients from "
             "attacks: evaluate the logits instead."
         )
     if (share := _flat_share(subject)) >= 0.1:
-        warnings.append(
+        found["zero_gradients"] = (
             f"The gradient is zero on {share:.0%} of the rows tried, so gradient attacks may "
             "understate the attacked error."
         )
-    return warnings
+    # A threat with its own search may need no gradients, and may have no small steps to take.
+    if not (search.random or hasattr(subject.threat, "attack_stages")):
+        if count := _missed_by_gradients(search):
+            found["gradient_free_wins"] = (
+                f"Gradient-free search broke {count} of the rows that gradient attacks could not, "
+                "so gradients look masked and the attacked error may be understated. Try "
+                "{name: auto, thorough: true}, or an attack made for this model."
+            )
+        if _still_improving(search, clean, certified):
+            found["still_improving"] = (
+                "The attack was still improving at its last step, so the attacked error is "
+                "understated. Give it more steps, or use {name: auto, thorough: true}."
+            )
+    return found
 
 
 def _is_constant(subject: Subject, clean: Tensor) -> bool:
@@ -38,13 +71,57 @@ def _is_constant(subject: Subject, clean: Tensor) -> bool:
     return bool((predictions == predictions[0]).all())
 
 
-def _flat_share(subject: Subject) -> float:
-    """The share of the first rows at which the smallest margin has no usable gradient."""
-    _, x, y = next(subject.batches(torch.arange(min(len(subject.task), 64))))
-    x = x.clone().requires_grad_()
+def _margin_and_slope(subject: Subject, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The smallest margin and its gradient, which is zero where it is missing or NaN."""
+    x = x.detach().clone().requires_grad_()
     with torch.enable_grad():
         margin = subject.scoring.margins(outputs_of(subject.model, x), y).min(dim=1).values
         if not margin.requires_grad:
-            return 1.0
+            return margin, torch.zeros_like(x)
         (gradient,) = torch.autograd.grad(margin.sum(), x, materialize_grads=True)
-    return float((gradient.nan_to_num(0.0) == 0).flatten(1).all(dim=1).float().mean())
+    return margin.detach(), gradient.nan_to_num(0.0)
+
+
+def _flat_share(subject: Subject) -> float:
+    """The share of the first rows at which the smallest margin has no usable gradient."""
+    count, flat = min(len(subject.task), _PROBED_ROWS), 0
+    for _, x, y in subject.batches(torch.arange(count)):
+        try:
+            flat += int((_margin_and_slope(subject, x, y)[1] == 0).flatten(1).all(dim=1).sum())
+        except RuntimeError:  # the model ran without gradients, so it is they that it cannot do
+            return 1.0
+    return flat / count
+
+
+def _missed_by_gradients(search: Search) -> int:
+    """How many rows only gradient-free attacks broke, if that is over 0.2% of all."""
+    count = int((search.without_gradients & ~search.with_gradients).sum())
+    tried = any(record.gradient_passes for record in [*search.records, *search.loss_records])
+    return count if tried and count > 0.002 * len(search.margin) else 0
+
+
+def _still_improving(search: Search, clean: Tensor, certified: Tensor) -> bool:
+    """Take a few more steps from the nearest misses, and see whether they matter.
+
+    They do if they break 1% of all rows, or add a twentieth to the progress on half of those
+    tried. This asks nothing of the attack, so it holds for any plugin. Its finds are not counted.
+    """
+    subject, threat, scoring = search.subject, search.subject.threat, search.subject.scoring
+    records = search.records if scoring.has_errors else search.loss_records
+    if not isinstance(threat, Projectable) or not any(r.gradient_passes for r in records):
+        return False
+    start = scoring.margins(clean, subject.task.y).amin(dim=1)
+    undecided = ~search.broken & ~certified if scoring.has_errors else start.isfinite()
+    order = (search.margin / start).argsort(stable=True)
+    chosen, lowest = order[undecided[order]][: _PROBED_ROWS // 2], search.margin.clone()
+    for rows, x, y in subject.batches(chosen):
+        point = search.adversarial[rows].to(x)
+        _, slope = _margin_and_slope(subject, point, y)
+        for share in _FURTHER_STEPS:
+            point = threat.project(x, point + share * threat.ascent(point, -slope))
+            margin, slope = _margin_and_slope(subject, point, y)
+            lowest[rows] = lowest[rows].fmin(margin.cpu())
+    gain, progress = (search.margin - lowest)[chosen], (start - search.margin)[chosen]
+    gaining = gain > 0.05 * progress + 1e-3 * start[chosen].abs()
+    broken = int(scoring.wrong(lowest[chosen]).sum()) if scoring.has_errors else 0
+    return broken >= max(2, 0.01 * len(start)) or bool(gaining.sum() > len(chosen) / 2)

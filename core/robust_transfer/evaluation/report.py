@@ -9,15 +9,24 @@ from robust_transfer.theory.holdout import clopper_pearson_lower, clopper_pearso
 
 @dataclass(frozen=True)
 class AttackRecord:
-    """One attack's share of the search for errors."""
+    """What one attack achieved and cost. A pass is one row through the model."""
 
     name: str
     rows: int
     successes: int
-    """Rows that were right until this attack."""
+    """Rows that are right without an attack, and wrong at what this one returned."""
     forward_passes: int
     gradient_passes: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The errors under the same threat at another size."""
+
+    eps: float
+    attacked_error: float | None
+    certified_error: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +52,15 @@ class Report:
     losses: dict[str, Tensor] = field(repr=False)
     """Each row's `clean`, `attacked` and `certified` loss, where computed."""
     attacks: tuple[AttackRecord, ...] = ()
+    """The search for errors, in the order that it ran."""
     certifiers: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    diagnostics: tuple[str, ...] = ()
+    """A short, stable code for each sign of an unreliable figure. Each also has a warning."""
+    loss_attacks: tuple[AttackRecord, ...] = ()
+    """The search for a high loss. It runs first, and a cascade skips the rows that it breaks."""
+    curve: tuple[CurvePoint, ...] = ()
+    """Error against eps, on request."""
 
     def bracket(self, delta: float = 0.05) -> tuple[float, float] | None:
         """Ends that hold the true robust error with probability 1 − delta, delta / 2 a side.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,35 +10,75 @@ from torch import Tensor
 from robust_transfer.attacking import Queries, check_attack, perturb
 from robust_transfer.contracts import Attack, AttackSetting, Scoring
 from robust_transfer.evaluation.report import AttackRecord
-from robust_transfer.evaluation.subject import Subject, outputs_of
-from robust_transfer.nn import is_affine
+from robust_transfer.evaluation.subject import Subject, are_probabilities, outputs_of
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
 
 AUDITED_ROWS = 16  # certified rows that a cascade attacks anyway, to catch a faulty certifier
 
 
+@dataclass
+class _Turn:
+    """One attack's place in a search, and its tally so far."""
+
+    attack: Attack
+    name: str
+    position: int
+    in_cascade: bool
+    """Whether it may skip decided rows, and is told what earlier stages found."""
+    queries: Queries = field(default_factory=Queries)
+    rows: int = 0
+    successes: int = 0
+    seconds: float = 0.0
+
+    def record(self) -> AttackRecord:
+        forward, gradient = self.queries.forward, self.queries.gradient
+        return AttackRecord(self.name, self.rows, self.successes, forward, gradient, self.seconds)
+
+
 class Search:
     """The smallest margin and the largest loss that any attack has reached, row by row."""
 
-    def __init__(self, subject: Subject, clean: Tensor, registry: Registry, seed: int) -> None:
-        self.subject, self.registry, self.seed = subject, registry, seed
+    def __init__(
+        self, subject: Subject, clean: Tensor, registry: Registry, seed: int, random: bool = False
+    ) -> None:
+        self.subject, self.registry, self.seed, self.random = subject, registry, seed, random
         scoring, task = subject.scoring, subject.task
-        self.adversarial = task.inputs().to(subject.placement[1], copy=True)
+        self.adversarial = task.inputs().to(subject.placement[1], copy=task.x.is_floating_point())
         self.margin = scoring.margins(clean, task.y).amin(dim=1).nan_to_num(-torch.inf)
         self.loss = scoring.losses(clean, task.y)
         self.wrong = self.broken
+        self.probabilities = are_probabilities(clean)
+        self.with_gradients = torch.zeros_like(self.wrong)
+        self.without_gradients = torch.zeros_like(self.wrong)
+        """The rows that attacks of each sort have broken."""
         self.records: list[AttackRecord] = []
+        self.loss_records: list[AttackRecord] = []
         self.warnings: list[str] = []
 
     @property
     def broken(self) -> Tensor:
         return self.subject.scoring.wrong(self.margin)
 
+    def adopt(self, points: Tensor) -> None:
+        """Start from inputs found earlier, wherever this threat allows them."""
+        for rows, x, y in self.subject.batches(torch.arange(len(points))):
+            point = points[rows].to(x)
+            refused = ~self.subject.threat.contains(x, point)
+            point[refused] = x[refused]
+            self._judge(rows, x, point, y)
+
     def raise_losses(self, attacks: Sequence[Attack]) -> None:
         """Maximise the loss on every row."""
-        for attack, _ in self._expanded(attacks, seeks_errors=False):
-            self._run(attack, self.subject.scoring, torch.ones_like(self.wrong))
+        turns = self._turns(attacks, seeks_errors=False)
+        for rows, x, y in self.subject.batches(torch.arange(len(self.margin))):
+            highest = x.clone()
+            for turn in turns:
+                before = self.loss[rows]
+                found = self._attack(turn, self.subject.scoring, rows, x, y, highest.clone())
+                higher = (self.loss[rows] > before).to(x.device)
+                highest[higher] = found[higher]
+        self.loss_records += [turn.record() for turn in turns]
 
     def find_errors(self, attacks: Sequence[Attack], certified: Tensor) -> None:
         """Minimise the margin, which no scaling of the outputs can flatten.
@@ -49,49 +89,64 @@ class Search:
         scoring = replace(self.subject.scoring, loss=None)
         audited = torch.zeros_like(certified)
         audited[self.margin.where(certified, torch.inf).argsort()[:AUDITED_ROWS]] = True
-        for attack, cascade in self._expanded(attacks, seeks_errors=True):
+        for turn in self._turns(attacks, seeks_errors=True):
             wanted = torch.ones_like(certified)
-            if cascade:
+            if turn.in_cascade:
                 wanted = ~self.broken & (~certified | audited)
                 audited = torch.zeros_like(certified)
-            self.records.append(self._run(attack, scoring, wanted))
+            for rows, x, y in self.subject.batches(wanted.nonzero()[:, 0]):
+                self._attack(turn, scoring, rows, x, y, self.adversarial[rows].to(x))
+            self.records.append(turn.record())
 
-    def _expanded(self, attacks: Sequence[Attack], seeks_errors: bool) -> list[tuple[Attack, bool]]:
-        """Each attack to run, and whether it may skip decided rows."""
-        subject = self.subject
+    def _turns(self, attacks: Sequence[Attack], seeks_errors: bool) -> list[_Turn]:
+        subject, turns = self.subject, list[_Turn]()
+        linear = bool(attacks) and not self.random and subject.is_linear
         setting = AttackSetting(
-            subject.threat, subject.scoring.kind, is_affine(subject.model), seeks_errors
+            subject.threat, subject.scoring.kind, linear, seeks_errors, self.random
         )
-        expanded = []
         for entry in attacks:
             stages = getattr(entry, "stages", None)
             for attack in stages(setting) if stages else [entry]:
-                self.warnings += check_attack(attack, self.registry.name_of(attack), setting)
-                expanded.append((attack, stages is not None and not setting.linear))
-        return expanded
+                name = self.registry.name_of(attack)
+                self.warnings += check_attack(attack, name, setting)
+                turns.append(_Turn(attack, name, len(turns), stages is not None and not linear))
+        return turns
 
-    def _run(self, attack: Attack, scoring: Scoring, wanted: Tensor) -> AttackRecord:
-        subject, name = self.subject, self.registry.name_of(attack)
-        queries, successes, start = Queries(), 0, time.perf_counter()
-        for rows, x, y in subject.batches(wanted.nonzero()[:, 0]):
-            path = (name, len(self.records), scoring.loss is None, int(rows[0]))
-            found = perturb(
-                attack,
-                name,
-                model=subject.model,
-                forward=lambda candidates, _: outputs_of(subject.model, candidates),
-                x=x,
-                y=y,
-                threat=subject.threat,
-                scoring=scoring,
-                generator=stream(self.seed, *path, device=x.device),
-                queries=queries,
-            )
-            successes += int((self._judge(rows, x, found, y) & ~self.wrong[rows]).sum())
-        seconds = time.perf_counter() - start
-        return AttackRecord(
-            name, int(wanted.sum()), successes, queries.forward, queries.gradient, seconds
+    def _attack(
+        self, turn: _Turn, scoring: Scoring, rows: Tensor, x: Tensor, y: Tensor, incumbent: Tensor
+    ) -> Tensor:
+        subject, start, gradients = self.subject, time.perf_counter(), turn.queries.gradient
+        seeks_errors = scoring.loss is None
+
+        def forward(candidates: Tensor, _: Tensor) -> Tensor:
+            outputs = outputs_of(subject.model, candidates)
+            if seeks_errors and self.probabilities and not subject.is_linear:
+                # The logarithm undoes a softmax, and keeps the order of the classes.
+                return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()
+            return outputs
+
+        path = (turn.name, turn.position, seeks_errors, int(rows[0]))
+        found = perturb(
+            turn.attack,
+            turn.name,
+            model=subject.model,
+            forward=forward,
+            x=x,
+            y=y,
+            threat=subject.threat,
+            scoring=scoring,
+            generator=stream(self.seed, *path, device=x.device),
+            queries=turn.queries,
+            incumbent=incumbent if turn.in_cascade else None,
+            batch_size=subject.batch_size,
         )
+        successes = self._judge(rows, x, found, y) & ~self.wrong[rows] & scoring.has_errors
+        sort = self.with_gradients if turn.queries.gradient > gradients else self.without_gradients
+        sort[rows] |= successes
+        turn.rows += len(rows)
+        turn.successes += int(successes.sum())
+        turn.seconds += time.perf_counter() - start
+        return found
 
     @torch.no_grad()
     def _judge(self, rows: Tensor, x: Tensor, found: Tensor, y: Tensor) -> Tensor:

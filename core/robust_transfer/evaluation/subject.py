@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Scoring, Task, Threat
 from robust_transfer.errors import InputError
+from robust_transfer.nn import as_graph, is_affine
 
 
 def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
@@ -29,6 +30,11 @@ def outputs_of(model: nn.Module, x: Tensor) -> Tensor:
     return outputs.reshape(len(x), -1).to(torch.promote_types(outputs.dtype, torch.float32))
 
 
+def are_probabilities(outputs: Tensor) -> bool:
+    sum_to_one = ((outputs.sum(dim=1) - 1).abs() < 1e-4).all()
+    return outputs.shape[1] > 1 and bool((outputs >= 0).all() and sum_to_one)
+
+
 @dataclass(frozen=True, eq=False)
 class Subject:
     model: nn.Module
@@ -40,6 +46,18 @@ class Subject:
     @cached_property
     def placement(self) -> tuple[torch.device, torch.dtype]:
         return placement(self.model, self.task.x)
+
+    @cached_property
+    def is_linear(self) -> bool:
+        """Whether the model is certainly affine, even if it has a `forward` of its own."""
+        if is_affine(self.model):
+            return True
+        _, x, _ = next(self.batches(torch.arange(min(len(self.task), 8))))
+        with torch.no_grad():
+            ends, middle = outputs_of(self.model, x), outputs_of(self.model, (x + x.roll(1, 0)) / 2)
+        # Most models bend between two rows, which saves tracing them.
+        bend = (middle - (ends + ends.roll(1, 0)) / 2).abs().max()
+        return bool(bend <= 1e-4 * ends.abs().max()) and is_affine(as_graph(self.model, x))
 
     def batches(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Row indices with their inputs and labels, on the model's device."""

@@ -1,6 +1,6 @@
 """The default attack: the strongest built-in search that suits the model and the threat."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,8 +8,13 @@ from torch import Tensor
 from robust_transfer import AttackProblem
 from robust_transfer.contracts import Attack, AttackSetting, Projectable
 from robust_transfer.errors import require
-from robust_transfer_plugins.attacks.gradient import PGD, Best
+from robust_transfer_plugins.attacks.anneal import Annealed
+from robust_transfer_plugins.attacks.apgd import APGD
+from robust_transfer_plugins.attacks.gradient import PGD, Best, best_so_far
+from robust_transfer_plugins.attacks.halving import Halving
 from robust_transfer_plugins.attacks.linear import ExactLinear
+from robust_transfer_plugins.attacks.square import Square
+from robust_transfer_plugins.attacks.unmask import Unmask
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,10 @@ class RandomSearch:
 
 @dataclass(frozen=True)
 class Auto:
-    """Exact for linear models; otherwise a short search, then a long one on what survives."""
+    """Exact for linear models; otherwise a cascade that spends effort where the answer is open."""
+
+    thorough: bool = False
+    """Add longer searches of every undecided row, for figures that will be published."""
 
     def stages(self, setting: AttackSetting) -> list[Attack]:
         own = getattr(setting.threat, "attack_stages", None)
@@ -47,22 +55,37 @@ class Auto:
         return list(own(setting, default))
 
     def _default(self, setting: AttackSetting) -> list[Attack]:
+        effort = 3 if self.thorough else 1
         if not isinstance(setting.threat, Projectable):
-            return [RandomSearch()]
+            return [RandomSearch(100 * effort**2)]
         if ExactLinear().supports(setting) is True:
             mixes_margins = setting.kind == "multiclass" and not setting.seeks_errors
             return [ExactLinear(), PGD(steps=20)] if mixes_margins else [ExactLinear()]
+        published = APGD().supports(setting) is True
+        if setting.random and published:
+            # Halving would promote lucky draws, so every row gets the same averaged search.
+            return [APGD(steps=20 * effort, loss=loss, draws=8) for loss in ("auto", "dlr")]
         if not setting.seeks_errors:
-            return [PGD(steps=20, restarts=2 if setting.kind == "regression" else 1)]
-        return [PGD(steps=10), PGD(steps=40, restarts=5)]
+            restarts = 2 if setting.kind == "regression" else 1
+            return [Annealed(15 * effort, restarts * effort), Unmask(effort)]
+        if not self.thorough:
+            return [PGD(steps=5), Halving(), Unmask()]
+        stages: list[Attack] = [PGD(steps=5), Halving(effort, steps=50, targets=1000)]
+        if published:
+            return [*stages, APGD(), APGD(loss="targeted", targets=3), Unmask(effort), Square(1000)]
+        return [*stages, Annealed(), Unmask(effort)]
 
     def perturb(self, problem: AttackProblem) -> Tensor:
-        best = Best(problem.x)
+        best, settled = best_so_far(problem)
         setting = AttackSetting(problem.threat, problem.scoring.kind, False, problem.seeks_errors)
         for attack in self.stages(setting):
-            point = attack.perturb(problem)
-            with torch.no_grad():
-                best.offer(point, problem.loss(point))
+            (rows,) = (best.value <= settled).nonzero(as_tuple=True)
+            if len(rows):
+                part = replace(problem, incumbent=best.point).select(rows)
+                point, found = attack.perturb(part), Best(part.x)
+                with torch.no_grad():
+                    found.offer(point, part.loss(point))
+                best.merge(rows, found)
         return best.point
 
 

@@ -10,31 +10,74 @@ from torch import Tensor
 from robust_transfer import AttackProblem
 from robust_transfer.contracts import AttackSetting, Projectable
 from robust_transfer.errors import require
+from robust_transfer_plugins.attacks.region import Region, by_row, norm_of, region_of
 
 Objective = Callable[[Tensor], Tensor]
+
+
+def slope_of(value: Tensor, point: Tensor) -> Tensor:
+    """Each row's gradient, which may hold NaN. One that is missing is zero."""
+    if not value.requires_grad:
+        return torch.zeros_like(point)
+    return torch.autograd.grad(value.sum(), point, materialize_grads=True)[0]
 
 
 def value_and_gradient(objective: Objective, point: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's value and gradient. A gradient that is missing or NaN becomes zero."""
     point = point.detach().requires_grad_()
     value = objective(point)
-    if not value.requires_grad:
-        return value, torch.zeros_like(point)
-    (gradient,) = torch.autograd.grad(value.sum(), point, materialize_grads=True)
-    return value.detach(), gradient.nan_to_num(0.0)
+    return value.detach(), slope_of(value, point).nan_to_num(0.0)
 
 
 class Best:
     """The highest value seen for each row, and where."""
 
-    def __init__(self, x: Tensor) -> None:
-        self.point = x
+    def __init__(self, x: Tensor, in_place: bool = False) -> None:
+        """With `in_place`, `point` is one tensor that each offer overwrites."""
+        self.point, self.in_place = x.clone() if in_place else x, in_place
         self.value = x.new_full((len(x),), -torch.inf)
 
     def offer(self, point: Tensor, value: Tensor) -> None:
         better = ~(value < self.value)  # a tie goes to the later point, and NaN is a failure found
         self.value = value.nan_to_num(torch.inf, torch.inf).where(better, self.value)
-        self.point = point.where(better.view(-1, *[1] * (point.ndim - 1)), self.point)
+        # Weights of 0 and 1 copy exactly, and several times faster than `where`.
+        blend = self.point.lerp_ if self.in_place else self.point.lerp
+        self.point = blend(point.detach().to(self.point), by_row(better, point).to(self.point))
+
+    def merge(self, rows: Tensor, other: "Best") -> None:
+        """Take what is better from a search of some rows, which may repeat."""
+        value = self.value.to(other.value).scatter_reduce(0, rows, other.value, "amax")
+        order = torch.arange(len(rows), device=rows.device)
+        winner = torch.full_like(self.value, -1, dtype=torch.long)
+        winner.scatter_reduce_(0, rows, order.where(other.value >= value[rows], -1), "amax")
+        (changed,) = (winner >= 0).nonzero(as_tuple=True)
+        self.point = self.point.index_put((changed,), other.point[winner[changed]])
+        self.value = value
+
+    def select(self, rows: Tensor) -> "Best":
+        part = Best(self.point[rows])
+        part.value = self.value[rows]
+        return part
+
+
+@torch.no_grad()
+def best_so_far(problem: AttackProblem) -> tuple[Best, Tensor]:
+    """The worse of the input and the incumbent, and the value above which a row is settled.
+
+    An error must clear zero by more than rounding, since the host judges it in another batch.
+    """
+    best, outputs = Best(problem.x), problem.outputs(problem.x)
+    best.offer(problem.x, problem.scoring.losses(outputs, problem.y))
+    size = outputs.nan_to_num(0.0, 0.0, 0.0).abs().amax(dim=1)
+    settled = (1e-4 * size).minimum(0.05 * best.value.abs()).nan_to_num(0.0)
+    if problem.incumbent is not None:
+        # One member of a union cannot start from a point that another found.
+        allowed = by_row(problem.threat.contains(problem.x, problem.incumbent), problem.x)
+        incumbent = problem.incumbent.where(allowed, problem.x)
+        best.offer(incumbent, problem.loss(incumbent))
+    if not (problem.seeks_errors and problem.scoring.has_errors):
+        settled = torch.full_like(settled, torch.inf)
+    return best, settled
 
 
 def needs_projection(setting: AttackSetting) -> bool | str:
@@ -98,12 +141,15 @@ class PGD:
         return []
 
     def perturb(self, problem: AttackProblem) -> Tensor:
-        best = Best(problem.x)
+        best, threat = Best(problem.x, in_place=True), problem.threat
+        # On an l1 ball the threat's own ascent is the steepest; `sparse` takes the other kind.
+        plain = Region(cast(Projectable, threat), problem.x)
+        region = plain if norm_of(threat) == 1 else region_of(threat, problem.x)
         for restart in range(self.restarts):
             start = problem.x
             if restart or self.random_start:
-                start = problem.threat.sample(problem.x, problem.generator)
-            self._climb(problem, self._objective(problem, restart), start, best)
+                start = threat.sample(problem.x, problem.generator)
+            self._climb(region, self._objective(problem, restart), start, best)
         return best.point
 
     def _objective(self, problem: AttackProblem, restart: int) -> Objective:
@@ -121,18 +167,19 @@ class PGD:
 
         return aimed
 
-    def _climb(
-        self, problem: AttackProblem, objective: Objective, point: Tensor, best: Best
-    ) -> None:
-        threat = cast(Projectable, problem.threat)
-        eps = getattr(threat, "eps", 0)
+    def _climb(self, region: Region, objective: Objective, point: Tensor, best: Best) -> None:
+        eps = getattr(region.threat, "eps", 0)
         share = self.step_size / eps if self.step_size and eps else min(1.0, 2.5 / self.steps)
-        for _ in range(self.steps):
-            value, gradient = value_and_gradient(objective, point)
-            best.offer(point, value)
-            point = threat.project(
-                problem.x, point.add(threat.ascent(point, gradient), alpha=share)
-            )
+        point, spare = point.clone(), torch.empty_like(point)  # two buffers that take turns
+        for step in range(self.steps):
+            leaf = point.detach().requires_grad_()
+            value = objective(leaf)
+            gradient = slope_of(value, leaf)
+            best.offer(point, value.detach())
+            if step < 0.9 * self.steps - 1:
+                point, spare = region.hasten(point, gradient, share, spare), point
+            else:
+                point = region.advance(point, gradient, share)
         with torch.no_grad():
             best.offer(point, objective(point))
 
