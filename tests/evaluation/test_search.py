@@ -1,0 +1,86 @@
+import pytest
+import torch
+from torch import nn
+
+from attacks.toys import L2, LINF, inputs, network, predictions
+from robust_transfer import evaluate
+from robust_transfer.evaluation.search import AUDITED_ROWS
+
+X, MODEL = inputs(100), network()
+Y = predictions(MODEL, X)
+Y[:10] = (Y[:10] + 1) % 3
+SMALL = {**LINF, "eps": 0.02}
+
+
+def test_named_attacks_see_every_row_so_they_can_be_ranked():
+    report = evaluate(MODEL, X, Y, threat=SMALL, attacks=["pgd", "fgsm", "none"])
+    alone = evaluate(MODEL, X, Y, threat=SMALL, attacks=["fgsm"])
+    pgd, fgsm, none = report.attacks
+    assert [record.rows for record in report.attacks] == [100] * 3
+    assert pgd.successes >= fgsm.successes == alone.broken.sum() - 10 > none.successes == 0
+    assert (pgd.forward_passes, pgd.gradient_passes, fgsm.gradient_passes) == (1100, 1000, 100)
+
+
+def test_a_cascade_skips_wrong_certified_and_broken_rows():
+    report = evaluate(MODEL, X, Y, threat=SMALL)
+    first, second, _ = report.attacks
+    undecided = 90 - int(report.certified.sum())
+    assert report.certified.sum() > AUDITED_ROWS
+    assert first.rows == undecided + AUDITED_ROWS
+    assert second.rows == undecided - first.successes
+    assert sum(record.successes for record in report.attacks) == report.broken.sum() - 10
+
+
+def test_the_search_for_a_high_loss_is_recorded_too():
+    report = evaluate(MODEL, X, Y, threat=SMALL, loss="cross_entropy", certifiers=[])
+    long = {"name": "apgd", "steps": 50}
+    reference = evaluate(MODEL, X, Y, threat=SMALL, loss="cross_entropy", attacks=[long])
+    records = report.loss_attacks + report.attacks
+    assert report.attacks[0].rows == 90 - report.loss_attacks[0].successes
+    assert all(record.forward_passes >= record.gradient_passes for record in records)
+    assert report.attacked_loss == pytest.approx(reference.attacked_loss, rel=1e-4)
+
+
+def test_thorough_spends_more():
+    def cost(thorough):
+        attacks = [{"name": "auto", "thorough": thorough}]
+        report = evaluate(MODEL, X[:20], Y[:20], threat=SMALL, attacks=attacks, certifiers=[])
+        return sum(record.forward_passes for record in report.attacks), report.attacked_error
+
+    quick, thorough = cost(False), cost(True)
+    assert thorough[0] > 10 * quick[0] and thorough[1] >= quick[1]
+
+
+def test_a_linear_model_with_its_own_forward_is_attacked_exactly():
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 3)
+
+        def forward(self, x):
+            return self.layer((x.flatten(1) - 0.5) / 0.3)
+
+    report = evaluate(Own(), X, Y, threat=SMALL, certifiers=[])
+    assert [record.name for record in report.attacks] == ["exact_linear"]
+
+
+def test_a_union_finds_the_errors_of_its_members():
+    members = [SMALL, {**L2, "eps": 0.07}]
+    apart = [evaluate(MODEL, X, Y, threat=threat, certifiers=[]).broken for threat in members]
+    union = evaluate(MODEL, X, Y, threat={"name": "union", "threats": members}, certifiers=[])
+    assert (union.broken != (apart[0] | apart[1])).sum() <= 1  # the restarts draw other starts
+    assert union.diagnostics == ()
+
+
+@pytest.mark.parametrize("form", ["float64", "uint8", "channels_last"])
+def test_other_forms_of_the_same_rows_give_the_same_errors(form):
+    pixels = (X * 255).to(torch.uint8)
+    usual = evaluate(MODEL, pixels / 255, Y, threat=SMALL, certifiers=[])
+    x = {
+        "float64": pixels.double() / 255,
+        "uint8": pixels,
+        "channels_last": (pixels / 255).contiguous(memory_format=torch.channels_last),
+    }[form]
+    model, before = network().double() if form == "float64" else MODEL, x.clone()
+    assert torch.equal(evaluate(model, x, Y, threat=SMALL, certifiers=[]).broken, usual.broken)
+    assert torch.equal(x, before)
