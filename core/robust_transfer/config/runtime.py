@@ -1,5 +1,6 @@
 """The keys of a config that say where a run computes and where it is recorded."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +11,23 @@ from robust_transfer.errors import require
 class TrainerConfig:
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     devices: int = 1
+    """Processes on each node, one for each GPU."""
+    num_nodes: int = 1
+    """More than one needs torchrun or srun."""
     precision: Literal["32-true", "64-true", "bf16-mixed"] = "32-true"
+    checkpoint_seconds: float = 60.0
+    """The time between checkpoints inside a stage."""
+    timeout_seconds: float = 1800.0
+    """How long a rank waits for one that has stopped answering."""
 
     def __post_init__(self) -> None:
-        require(self.devices > 0, f"devices must be positive, not {self.devices}.")
+        for name in ("devices", "num_nodes", "checkpoint_seconds", "timeout_seconds"):
+            value = getattr(self, name)
+            require(0 < value < math.inf, f"{name} must be positive and finite, not {value}.")
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.num_nodes
 
 
 @dataclass(frozen=True)

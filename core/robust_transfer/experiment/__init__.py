@@ -2,6 +2,6 @@
 
 from robust_transfer.experiment.loading import load
 from robust_transfer.experiment.result import Result
-from robust_transfer.experiment.runner import run
+from robust_transfer.experiment.runner import resume, run
 
-__all__ = ["Result", "load", "run"]
+__all__ = ["Result", "load", "resume", "run"]

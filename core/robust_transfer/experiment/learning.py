@@ -12,9 +12,12 @@ from torch import nn
 from robust_transfer.contracts import Task
 from robust_transfer.errors import PluginError
 from robust_transfer.experiment.prepare import Job
+from robust_transfer.experiment.provenance import code_digest
+from robust_transfer.experiment.ranks import world_of
 from robust_transfer.randomness import isolated
 from robust_transfer.training.devices import World
 from robust_transfer.training.fitter import Fitter, Ledger, Observer
+from robust_transfer.training.keeping import StageCache
 
 
 @dataclass(eq=False)
@@ -25,18 +28,23 @@ class Learner:
     observer: Observer | None = None
     checkpoints: Path | None = None
     transferred: Any = None
+    cache: StageCache | None = None
+    """For the source stages."""
 
     def learn(self) -> nn.Module:
         """Pretrain on the sources, then adapt to the target's training rows."""
+        self.pretrain()
+        return self._adapt(self.job.tasks.train, "adapt")
+
+    def pretrain(self) -> None:
         algorithm, sources = self.job.config.algorithm, self.job.tasks.sources
         self.transferred = self._phase(
             "pretrain", lambda fit: algorithm.pretrain(self._cast(*sources), fit)
         )
-        return self._adapt(self.job.tasks.train, "adapt")
 
     def refit(self, train: Task, label: str) -> nn.Module:
         """Adapt again, untracked and in this process. The label `adapt` is the run's stream."""
-        world = replace(self.world, rank=0, size=1)
+        world = replace(self.world, rank=0, size=1, crew=None)
         return Learner(self.job, world, Ledger(), transferred=self.transferred)._adapt(train, label)
 
     def _adapt(self, train: Task, path: str) -> nn.Module:
@@ -61,6 +69,7 @@ class Learner:
             self.ledger,
             self.observer,
             self.checkpoints,
+            self.cache if path == "pretrain" else None,
         )
         with isolated(seed, path), _default_type(self._float_type):
             return work(fit)
@@ -77,6 +86,25 @@ class Learner:
 
         inputs = {key: cast(x) for key, x in {id(task.x): task.x for task in tasks}.items()}
         return tuple(replace(task, x=inputs[id(task.x)], y=cast(task.y)) for task in tasks)
+
+
+def stage_cache(job: Job, folder: Path, origin: str) -> StageCache:
+    """The cache in a folder, as this job's code and devices see it. `origin` is the job's run."""
+    trainer = job.config.trainer
+    devices = (trainer.ranks, world_of(job).gpu)
+    return StageCache(folder, f"{code_digest(job.registry)} {devices}", origin)
+
+
+def pretrained(job: Job, cache: Path, origin: str = "untracked") -> Learner:
+    """A learner whose source stages are trained, or loaded if the cache has them.
+
+    Its `refit` then adapts to any rows, and `ledger.reused` says what was loaded.
+    """
+    alone = replace(job.config, trainer=replace(job.config.trainer, devices=1, num_nodes=1))
+    shared = stage_cache(replace(job, config=alone), cache, origin)
+    learner = Learner(job, world_of(job), Ledger(), cache=shared)
+    learner.pretrain()
+    return learner
 
 
 @contextmanager

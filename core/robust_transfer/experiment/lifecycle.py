@@ -1,13 +1,13 @@
 """Keeping a run's status true, however the run ends."""
 
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from signal import SIGINT
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from robust_transfer.errors import Interrupted
+from robust_transfer.training.signals import on_stop_signals
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.run import TrackedRun
@@ -16,25 +16,22 @@ if TYPE_CHECKING:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Unwind on SIGINT and SIGTERM, then end as Python would: KeyboardInterrupt, or exit 143."""
+    stopping = False
 
     def stop(number: int, frame: FrameType | None) -> None:
+        nonlocal stopping
+        if stopping and number != SIGINT:  # launchers pass on a SIGTERM that came directly too
+            return
+        stopping = True
         raise Interrupted(number)
 
-    wanted = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
-    before = {number: signal.signal(number, stop) for number in wanted}
     try:
-        yield
+        with on_stop_signals(stop):
+            yield
     except Interrupted as interruption:
-        if interruption.signal_number == signal.SIGINT:
+        if interruption.signal_number == SIGINT:
             raise KeyboardInterrupt from None
         raise SystemExit(128 + interruption.signal_number) from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @contextmanager

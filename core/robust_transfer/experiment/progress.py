@@ -13,6 +13,10 @@ class Progress:
         self._bars = bars
         self._current: tuple[str, progress.TaskID] | None = None
 
+    def say(self, line: str) -> None:
+        if self._bars:
+            self._bars.console.print(line, markup=False, highlight=False, soft_wrap=True)
+
     def show(self, label: str, done: int = 0, total: int | None = None) -> None:
         """Report on one step. A new label ends the step before it."""
         if self._bars is None:
@@ -22,7 +26,7 @@ class Progress:
                 self._bars.update(self._current[1], total=1, completed=1)
             self._current = (label, self._bars.add_task(escape(label), total=total))
             if self._bars.disable:
-                self._bars.console.print(label, markup=False, highlight=False)
+                self.say(label)
         self._bars.update(self._current[1], completed=done, total=total)
 
 

@@ -2,8 +2,11 @@
 
 import hashlib
 import platform
+import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from robust_transfer.config.convert import dump
@@ -54,6 +57,25 @@ def as_params(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             params[prefix + key] = value
     return params
+
+
+def code_digest(registry: Registry) -> str:
+    """A hash of the source of this package and of every plugin, since a version can be edited."""
+    installed = (entry.cls.__module__ for entry in registry.entries if not entry.owner.path)
+    packages = sorted({name.partition(".")[0] for name in (__name__, *installed)})
+    versions = [owner.version for owner in registry.owners]
+    parts = (*map(_source_digest, packages), *versions, metadata.version("torch"))
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+
+@cache
+def _source_digest(package: str) -> str:
+    """Read once, as the code itself is."""
+    module = sys.modules.get(package)
+    files = [file for root in getattr(module, "__path__", ()) for file in Path(root).rglob("*.py")]
+    if not files and (single := getattr(module, "__file__", None)):
+        files = [Path(single)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 def code_versions(registry: Registry) -> dict[str, Any]:

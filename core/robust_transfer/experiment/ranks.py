@@ -1,98 +1,191 @@
-"""Training on several devices. The caller is rank 0 and owns the run; workers only train.
+"""Where the other ranks come from: torchrun or srun, or else processes that rank 0 starts.
 
 Lightning's own launcher would run the user's whole script again in every rank.
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 
-from robust_transfer.config.layers import Layer
-from robust_transfer.errors import InputError
-from robust_transfer.experiment.learning import Learner
-from robust_transfer.experiment.prepare import Job, prepare_layer
-from robust_transfer.registry import discover
-from robust_transfer.training.devices import World
-from robust_transfer.training.fitter import Ledger
+from robust_transfer.config.runtime import TrainerConfig
+from robust_transfer.errors import require
+from robust_transfer.experiment.prepare import Job
+from robust_transfer.training.crew import Crew, World, follow
+from robust_transfer.training.signals import on_stop_signals
+
+T = TypeVar("T")
 
 
-def world_of(job: Job, rank: int = 0) -> World:
+@dataclass(eq=False)
+class Launch:
+    """This process's place among those that torchrun or srun started."""
+
+    rank: int
+    size: int
+    local_rank: int
+    crew: Crew | None = None
+    """On rank 0, while a run lasts."""
+    runs: int = field(default=0, init=False)
+
+    @cached_property
+    def _store(self) -> dist.Store:
+        if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
+            require("SLURM_JOB_ID" in os.environ, "Set MASTER_ADDR and MASTER_PORT for the ranks.")
+            slurm = SLURMEnvironment(auto_requeue=False)
+            os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+        store: dist.Store = next(dist.rendezvous("env://", self.rank, self.size))[0]
+        return store
+
+    def next_store(self) -> dist.Store:
+        """Keys of its own for each run of a script, and for each of torchrun's restarts."""
+        self.runs += 1
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"robust-transfer/{restarts}/{self.runs}", self._store)
+
+
+@cache
+def launch() -> Launch | None:
+    for names in (
+        ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ):
+        if all(name in os.environ for name in names):
+            rank, size, local_rank = (int(os.environ[name]) for name in names)
+            return Launch(rank, size, local_rank) if size > 1 else None
+    return None
+
+
+def is_follower() -> bool:
+    return (launched := launch()) is not None and launched.rank > 0
+
+
+def on_rank_zero(work: Callable[[], T]) -> T:
+    """Under a launcher, rank 0 does the work and the others help. All return its result."""
+    if (launched := launch()) is None:
+        return work()
+    store = launched.next_store()
+    if launched.rank:
+        result: T | None = _follow(store, launched.rank, launched.size, launched.local_rank)
+        if result is None:
+            raise SystemExit(0)  # rank 0 says what went wrong, and its exit code stands
+        return result
+    crew = launched.crew = Crew(store, launched.size)
+    result = None
+    try:
+        result = work()
+        return result
+    finally:
+        launched.crew = None
+        crew.dismiss(result)
+
+
+def _follow(store: dist.Store, rank: int, size: int, local_rank: int) -> T | None:
+    """Followers outlast a signal, so that rank 0 can finish its step and save it."""
+    with on_stop_signals(lambda *_: None):
+        result: T | None = follow(store, rank, size, local_rank)
+    return result
+
+
+def check_ranks(trainer: TrainerConfig) -> None:
+    if launched := launch():
+        require(
+            launched.size == trainer.ranks,
+            f"The launcher started {launched.size} processes, but trainer.devices × "
+            f"trainer.num_nodes is {trainer.ranks}. Make them equal.",
+        )
+    else:
+        require(
+            trainer.num_nodes == 1,
+            "trainer.num_nodes above 1 needs torchrun, or srun with one task for each device.",
+        )
+
+
+def world_of(job: Job) -> World:
+    """One process, on the job's kind of device."""
     trainer = job.config.trainer
     return World(
         trainer.accelerator != "cpu" and torch.cuda.is_available(),
         trainer.precision,
-        rank,
-        trainer.devices,
+        checkpoint_seconds=trainer.checkpoint_seconds,
+        timeout_seconds=trainer.timeout_seconds,
     )
 
 
 @contextmanager
-def ranks(job: Job) -> Iterator[World]:
-    """Start the other ranks, and make sure that they are gone afterwards."""
-    world = world_of(job)
-    if world.size == 1:
+def ranks(job: Job, crew: Crew | None = None) -> Iterator[World]:
+    """Rank 0's world. It uses the given crew if that fits, as a baseline does with its run's."""
+    world, size = world_of(job), job.config.trainer.ranks
+    if size == 1:
         yield world
         return
-    with tempfile.TemporaryDirectory() as folder:
-        _write_order(job, Path(folder))
-        command = [sys.executable, "-c", f"from {__name__} import work; work()", folder]
-        workers = [
-            subprocess.Popen([*command, str(rank)], stdout=2) for rank in range(1, world.size)
-        ]
-        try:
-            with _group(world, Path(folder)):
-                yield world
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
-
-
-def _write_order(job: Job, folder: Path) -> None:
-    def refuse(value: object) -> str:
-        if isinstance(value, os.PathLike):
-            return str(os.fspath(value))
-        raise InputError(
-            f"With trainer.devices above 1, a config cannot hold a live {type(value).__name__}."
-        )
-
-    order = {
-        "values": {**job.layer.values, "baselines": {}},
-        "folders": job.layer.folders,
-        "plugins": [owner.path for owner in job.registry.owners if owner.path],
-    }
-    (folder / "order.json").write_text(json.dumps(order, default=refuse), encoding="utf-8")
+    plugins = [str(owner.path) for owner in job.registry.owners if owner.path]
+    if launched := launch():
+        check_ranks(job.config.trainer)
+        assert launched.crew
+        launched.crew.plugins = plugins
+        yield replace(world, size=size, crew=launched.crew)
+    elif crew and crew.size == size and not crew.broken:
+        yield replace(world, size=size, crew=crew)
+    else:
+        with _own_crew(size, plugins) as crew:
+            yield replace(world, size=size, crew=crew)
 
 
 @contextmanager
-def _group(world: World, folder: Path) -> Iterator[None]:
+def _own_crew(size: int, plugins: list[str]) -> Iterator[Crew]:
     """Ranks meet through a file and talk over loopback, so no port is open to the network."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    backend = "nccl" if world.gpu else "gloo"
-    dist.init_process_group(
-        backend, (folder / "meeting").as_uri(), rank=world.rank, world_size=world.size
-    )
-    try:
-        yield
-        dist.barrier()
-    finally:
-        dist.destroy_process_group()
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    threads = torch.get_num_threads()
+    share = max(1, threads // size)
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "OMP_NUM_THREADS": str(share),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        meeting = str(Path(folder, "meeting"))
+        command = [sys.executable, "-c", f"from {__name__} import work; work()", meeting]
+        workers: list[subprocess.Popen[bytes]] = []
+        try:
+            workers += (
+                subprocess.Popen(
+                    [*command, str(rank), str(size)],
+                    stdin=subprocess.PIPE,
+                    stdout=2,
+                    env=environment,
+                    process_group=0,  # Ctrl-C is for rank 0
+                )
+                for rank in range(1, size)
+            )
+            torch.set_num_threads(share)
+            yield Crew(dist.FileStore(meeting, -1), size, plugins, workers)
+        finally:
+            torch.set_num_threads(threads)
+            for worker in workers:
+                worker.kill()
+                worker.communicate()
 
 
 def work() -> None:
-    """The whole life of a worker."""
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
-    order = json.loads((folder / "order.json").read_bytes())
-    layer = Layer(order["values"], {key: Path(path) for key, path in order["folders"].items()})
-    job = prepare_layer(layer, discover(order["plugins"]))
-    world = world_of(job, rank)
-    with _group(world, folder):
-        Learner(job, world, Ledger()).learn()
+    """The whole life of a rank that rank 0 started. It ends when rank 0 does, however that is."""
+
+    def outlive_no_one() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=outlive_no_one, daemon=True).start()
+    meeting, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    _follow(dist.FileStore(meeting, -1), rank, size, rank)

@@ -1,25 +1,31 @@
 """One tracked run, and its baselines as nested runs."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from robust_transfer.config.layers import ConfigSource
-from robust_transfer.contracts import SolverStage, Stage
-from robust_transfer.errors import PluginError
+from robust_transfer.config.layers import ConfigSource, read
+from robust_transfer.contracts import Fitted, SolverStage, Stage
+from robust_transfer.errors import PluginError, require
 from robust_transfer.experiment.findings import findings
-from robust_transfer.experiment.learning import Learner
+from robust_transfer.experiment.learning import Learner, stage_cache
 from robust_transfer.experiment.lifecycle import ending, interruptible
 from robust_transfer.experiment.measure import compare_with_baselines
+from robust_transfer.experiment.orders import ORDER, read_order, write_order
 from robust_transfer.experiment.prepare import Job, prepare
 from robust_transfer.experiment.progress import Progress, showing
-from robust_transfer.experiment.ranks import ranks
+from robust_transfer.experiment.ranks import check_ranks, on_rank_zero, ranks
 from robust_transfer.experiment.recording import record_inputs, run_name
 from robust_transfer.experiment.result import Result
 from robust_transfer.experiment.saving import store_model
+from robust_transfer.experiment.shards import assess_on_all
 from robust_transfer.experiment.theory import bounds_in_training
+from robust_transfer.files import write_atomically
+from robust_transfer.tracking.location import redact
+from robust_transfer.training.crew import Crew, World
 from robust_transfer.training.fitter import Ledger
 
 if TYPE_CHECKING:
@@ -42,13 +48,69 @@ def run(
     `config` is a shipped name, a file or a dict; `overrides` are `key=value` strings; `plugins`
     are Python files. Warnings go to the `robust_transfer` logger and into the result.
     """
-    job = prepare(config, overrides, plugins)
+
+    def lead() -> Result:
+        job = prepare(config, overrides, plugins)
+        check_ranks(job.config.trainer)
+        from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
+
+        return _carry_out(job, partial(Store, job.config.tracking.uri), progress)
+
+    return on_rank_zero(lead)
+
+
+def resume(
+    run_id: str,
+    overrides: Sequence[str] = (),
+    *,
+    tracking_uri: str | None = None,
+    plugins: Sequence[str | Path] = (),
+    progress: bool = False,
+) -> Result:
+    """Continue an interrupted or failed run from its checkpoints, or return a finished one's result.
+
+    Overrides may change where the run computes and where its data lies, but not what it does.
+    """
+
+    def lead() -> Result:
+        from robust_transfer.tracking.store import Store
+
+        tracking = read({}, overrides).resolved().get("tracking")
+        uri = tracking_uri or (tracking.get("uri") if isinstance(tracking, Mapping) else None)
+        store = Store(uri, create=False)
+        stored = store.get(run_id)
+        tags, folder = stored.data.tags, store.folder_of(stored)
+        require("sweep" not in tags, f"The run {run_id} is a sweep: give its command again.")
+        if stored.info.status == "FINISHED":
+            return stored_result(store, run_id)
+        require(
+            (folder / ORDER).is_file(),
+            f"The run {run_id} has no checkpoints in {store.work}. Resume it from the folder where "
+            f"it began, on {tags.get('host', 'the same machine')} or with the same file system.",
+        )
+        job = read_order(folder, overrides, plugins)
+        check_ranks(job.config.trainer)
+        return _carry_out(job, lambda: store, progress, run_id, tags.get("baseline"))
+
+    return on_rank_zero(lead)
+
+
+def stored_result(store: "Store", run_id: str) -> Result:
+    with store.artifact(run_id, "result.json") as file:
+        return Result.read(file)
+
+
+def _carry_out(
+    job: Job,
+    open_store: Callable[[], "Store"],
+    progress: bool,
+    earlier: str | None = None,
+    label: str | None = None,
+) -> Result:
     for warning in job.warnings:
         _log.warning("%s", warning)
-    from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
-
     with interruptible(), showing(progress) as shown:
-        result = execute(job, Store(job.config.tracking.uri), shown)
+        result = execute(job, open_store(), shown, label=label, earlier=earlier)
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result
@@ -60,57 +122,109 @@ def execute(
     progress: Progress,
     parent: str | None = None,
     label: str | None = None,
+    *,
+    earlier: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    cache: Path | None = None,
+    crew: Crew | None = None,
 ) -> Result:
-    tags = {"baseline": label} if label else {}
-    tracked = store.start(job.config.experiment, run_name(job, label), tags, parent)
-    with ending(tracked):
+    """Run a job as a new run, or go on with `earlier`, an unfinished run of the same job.
+
+    `label` marks a baseline. Source stages are shared through the folder `cache`, if given.
+    """
+    if earlier:
+        tracked = store.reopen(earlier)
+    else:
+        tags = {**(tags or {}), **({"baseline": label} if label else {})}
+        tracked = store.start(job.config.experiment, run_name(job, label), tags, parent)
+    with ending(tracked), ranks(job, crew) as world:
+        write_order(tracked.folder, job)
         record_inputs(tracked, job)
-        result, step = _train_and_measure(
-            job, tracked, progress, f"baseline {label}: " if label else ""
-        )
+        if not parent:
+            progress.say(f"run {tracked.id} (if it stops: run --resume {tracked.id})")
+        nested = _nested_runs(store, tracked.id) if earlier else {}
+        result, step = _train_and_measure(job, world, tracked, progress, label, cache)
         _publish(tracked, result, step)  # safe before any baseline can fail
-        result = _with_baselines(job, result, store, progress)
-        _publish(tracked, result, step, only="transfer/")
+
+        def baseline(name: str) -> Result:
+            run_id, status = nested.get(name, (None, None))
+            if run_id and status == "FINISHED":
+                return stored_result(store, run_id)
+            return execute(
+                job.baselines[name],
+                *(store, progress, tracked.id, name),
+                earlier=run_id,
+                cache=cache,
+                crew=world.crew,
+            )
+
+        result = _with_baselines(job, result, baseline)
+        _publish(tracked, result, step)
     return result
 
 
+def _nested_runs(store: "Store", parent: str) -> dict[str, tuple[str, str]]:
+    """The id and status of the latest run of each baseline."""
+    runs = reversed(store.tagged({"mlflow.parentRunId": parent}))
+    return {run.data.tags.get("baseline"): (run.info.run_id, run.info.status) for run in runs}
+
+
 def _train_and_measure(
-    job: Job, tracked: "TrackedRun", progress: Progress, prefix: str
+    job: Job,
+    world: World,
+    tracked: "TrackedRun",
+    progress: Progress,
+    label: str | None,
+    cache: Path | None,
 ) -> tuple[Result, int]:
     """The result, and the step at which the curves of the bounds end."""
-    every, hooked = job.config.evaluation.bounds_every, 0
+    every, prefix = job.config.evaluation.bounds_every, f"baseline {label}: " if label else ""
+
+    def bound_step() -> int:
+        """Counted from the finished fits, which a resumed run does not watch again."""
+        fits = (fit for key, fit in learner.ledger.fits.items() if key.startswith("adapt/"))
+        return sum(_epochs(fit) // every * every for fit in fits) if every else 0
 
     def observe(
         path: str, stage: Stage | SolverStage, epoch: int, epochs: int, figures: Mapping[str, float]
     ) -> None:
-        nonlocal hooked
         progress.show(f"{prefix}training the {stage.name} stage", epoch, epochs)
         if epoch % -(-epochs // CURVE_POINTS) == 0 or epoch in (1, epochs) or epoch < 10:
             tracked.log_metrics({f"curves/{stage.name}/{k}": v for k, v in figures.items()}, epoch)
         if every and epoch % every == 0 and path.startswith("adapt/"):
-            hooked += every
-            tracked.log_metrics(bounds_in_training(learner, stage), hooked)
+            tracked.log_metrics(bounds_in_training(learner, stage), bound_step() + epoch)
 
-    with ranks(job) as world:
-        learner = Learner(job, world, Ledger(), observe, tracked.folder / "checkpoints")
-        model = learner.learn()
+    shared = cache and stage_cache(job, cache, tracked.id)
+    learner = Learner(job, world, Ledger(), observe, tracked.folder / "checkpoints", cache=shared)
+    model, ledger = learner.learn(), learner.ledger
     store_model(tracked.artifacts / "model", job, model)
-    tracked.log_params({f"fitted.{key}": value for key, value in learner.ledger.facts.items()})
+    tracked.log_params({f"fitted.{key}": value for key, value in ledger.facts.items()})
+    for path, origin in ledger.reused.items():
+        tracked.set_tags({f"reused.{path}": origin})
+        progress.say(f"{prefix}reusing {path} from run {origin}")
     progress.show(f"{prefix}attacking and certifying")
-    result = findings(tracked.id, learner, model, tracked.artifacts)
-    return replace(result, details={**result.details, "link": tracked.link}), hooked + bool(hooked)
+    result = findings(tracked.id, learner, model, tracked.artifacts, partial(assess_on_all, world))
+    details = {**result.details, "link": tracked.link, "reused": ledger.reused}
+    return replace(result, details=details), bound_step() + bool(bound_step())
 
 
-def _with_baselines(job: Job, result: Result, store: "Store", progress: Progress) -> Result:
+def _epochs(fitted: Fitted) -> int:
+    if isinstance(fitted.stage, SolverStage):
+        return fitted.steps
+    rows = sum({id(task.x): len(task) for task in fitted.stage.tasks}.values())
+    return fitted.stage.training.epochs_for(rows)
+
+
+def _with_baselines(job: Job, result: Result, baseline: Callable[[str], Result]) -> Result:
     done, failures = {}, []
-    for label, baseline in job.baselines.items():
+    for label in job.baselines:
         try:
-            done[label] = execute(baseline, store, progress, result.run_id, label)
-        except PluginError:
+            done[label] = baseline(label)
+        except (PluginError, OSError):  # a full disk or a lost rank: resuming can cure those
             raise
         except Exception as error:
             failures.append(
-                f"The baseline {label!r} failed, so there is no comparison with it: {error}"
+                redact(f"The baseline {label!r} failed, so there is no comparison with it: {error}")
             )
     gains, warnings = compare_with_baselines(
         job, result.metrics, {k: r.metrics for k, r in done.items()}
@@ -123,11 +237,11 @@ def _with_baselines(job: Job, result: Result, store: "Store", progress: Progress
     )
 
 
-def _publish(tracked: "TrackedRun", result: Result, bound_step: int, only: str = "") -> None:
-    (tracked.artifacts / "result.json").write_text(result.to_json(), encoding="utf-8")
-    for key, value in result.metrics.items():
-        if key.startswith(only):
-            tracked.log_metrics({key: value}, bound_step if key.startswith("bound/") else 0)
+def _publish(tracked: "TrackedRun", result: Result, bound_step: int) -> None:
+    write_atomically(tracked.artifacts / "result.json", result.to_json())
+    bounds = {key: value for key, value in result.metrics.items() if key.startswith("bound/")}
+    tracked.log_metrics(bounds, bound_step)
+    tracked.log_metrics({k: value for k, value in result.metrics.items() if k not in bounds})
     tracked.set_tags(
         {
             "attacks": [record["name"] for record in result.details["attacks"]],
@@ -136,4 +250,3 @@ def _publish(tracked: "TrackedRun", result: Result, bound_step: int, only: str =
     )
     if result.warnings:
         tracked.set_tags({"warnings": "\n".join(result.warnings)})
-    tracked.flush()

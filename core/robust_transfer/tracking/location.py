@@ -1,5 +1,6 @@
 """Where the store is. This file works without importing MLflow."""
 
+import hashlib
 import os
 import re
 import sqlite3
@@ -11,12 +12,17 @@ from urllib.parse import quote, unquote
 from robust_transfer.errors import InputError
 
 DEFAULT_PORT = 5000
+_SECRET_NAME = re.compile(r"PASSW(OR)?D|TOKEN$|SECRET|(API|ACCESS|ACCOUNT)_KEY|CONNECTION_STRING")
+_SHORTEST_SECRET = 8  # hiding a shorter value would mangle ordinary text
 
 
 def redact(text: str) -> str:
-    """Hide the user, the password and any secret query value of each URI in the text."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "***@", text)
-    return re.sub(r"(?i)([?&;]\w*(?:password|token|secret|key)\w*=)[^&\s]*", r"\1***", text)
+    """Hide the credentials of each URI in the text, and the secrets of the environment."""
+    text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)\S*@|[^/\s]*@)", "***@", text)
+    for name in filter(_SECRET_NAME.search, os.environ):
+        if len(secret := os.environ[name]) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return re.sub(r"(?i)([?&;][\w-]*(?:password|token|secret|key|sig)\w*=)[^&\s]*", r"\1***", text)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,13 @@ class Location:
     @property
     def is_server(self) -> bool:
         return self.uri.startswith(("http://", "https://"))
+
+    @property
+    def work(self) -> Path:
+        """For runs in progress. Stores that share a folder each have their own."""
+        name = self.database.name if self.database else redact(self.uri).replace("***@", "")
+        mark = hashlib.sha256(name.rstrip("/").encode()).hexdigest()[:8]
+        return self.folder / ("work" if name == "mlflow.db" else f"work-{mark}")
 
     def check(self, *, create: bool) -> None:
         """Fail now on a database that MLflow would go on retrying for minutes."""

@@ -1,35 +1,33 @@
-"""One run being written. Everything is kept on disk or in a queue until the store has taken it."""
+"""One run being written. It goes to disk first, and to the store from a thread of its own."""
 
 import json
 import logging
 import math
 import re
 import shutil
+import threading
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from robust_transfer.errors import require_format
+from robust_transfer.files import write_atomically
+from robust_transfer.tracking.claim import Busy, Claim
+from robust_transfer.tracking.journal import Journal
 from robust_transfer.tracking.location import redact
+from robust_transfer.tracking.offline import LOCAL_ID, create_late, stored_id
 
-FORMAT = 1
 FLUSH_SECONDS = 5.0
+HEARTBEAT_SECONDS = 30.0
+_BATCH = {"params": 100, "tags": 100, "metrics": 800}  # MLflow's limits
 _log = logging.getLogger("robust_transfer")
-
-
-@dataclass
-class Outbox:
-    """What the store has not taken yet."""
-
-    params: dict[str, str] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
-    metrics: list[tuple[str, float, int, int]] = field(default_factory=list)
-    status: str | None = None
 
 
 def safe_key(key: str) -> str:
@@ -41,79 +39,162 @@ def _text(value: Any, limit: int) -> str:
     return redact(value if isinstance(value, str) else json.dumps(value))[:limit]
 
 
+def heartbeat() -> dict[str, str]:
+    """A tag for commands that cannot see the run's folder. Such times sort as text."""
+    return {"heartbeat": timestamp(time.time())}
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def artifacts_of(client: MlflowClient, run_id: str) -> ArtifactRepository:
+    """The client remembers where a run's files were, which is wrong once the store is copied."""
+    uri = client.get_run(run_id).info.artifact_uri
+    return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
+
+
 class TrackedRun:
-    def __init__(self, client: MlflowClient, run_id: str, folder: Path, link: str = "") -> None:
+    """Making one claims the run's folder, or raises `Busy`. `end` lets it go."""
+
+    def __init__(
+        self, client: MlflowClient, run_id: str, folder: Path, link: str = "", *, wait: bool = True
+    ) -> None:
         self.client, self.id, self.folder, self.link = client, run_id, folder, link
         self.artifacts = folder / "artifacts"
         """Files put here reach the store when the run ends."""
         self.artifacts.mkdir(parents=True, exist_ok=True)
-        self.outbox = Outbox()
-        self._flushed = time.monotonic()
+        self.claim = Claim(folder, wait=wait)
+        try:
+            self.journal = Journal(folder / "journal.jsonl")
+        except BaseException:
+            self.claim.release(settled=not self.claim.was_abandoned)
+            raise
+        self._stored_id = None if LOCAL_ID.fullmatch(run_id) else run_id
+        self._answering = self._stored_id is not None
+        self._sending, self._ended = threading.RLock(), threading.Event()
+
+    def begin(self) -> "TrackedRun":
+        self.journal.add(status=None)
+        threading.Thread(target=self._keep_sending, daemon=True).start()
+        return self
 
     def log_params(self, params: Mapping[str, Any]) -> None:
-        self.outbox.params.update({safe_key(k): _text(v, 6000) for k, v in params.items()})
+        """A key keeps its first value, since MLflow refuses a change."""
+        pairs = {safe_key(key): _text(value, 6000) for key, value in params.items()}
+        self.journal.add(params=[p for p in pairs.items() if p[0] not in self.journal.params])
 
     def set_tags(self, tags: Mapping[str, Any]) -> None:
-        self.outbox.tags.update({safe_key(k): _text(v, 5000) for k, v in tags.items()})
+        self.journal.add(tags=[(safe_key(key), _text(value, 5000)) for key, value in tags.items()])
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        """Queue the finite values. MLflow would store infinity as a number that looks real."""
-        now = int(time.time() * 1000)
-        finite = ((key, value) for key, value in metrics.items() if math.isfinite(value))
-        self.outbox.metrics += [(safe_key(key), value, now, step) for key, value in finite]
-        if time.monotonic() - self._flushed > FLUSH_SECONDS:
-            self.flush()
+        """Queue the finite values: MLflow would store infinity as a number that looks real.
+
+        A resumed run repeats some points, and those are left out.
+        """
+        now, known = int(time.time() * 1000), self.journal.points
+        finite = ((safe_key(key), float(v)) for key, v in metrics.items() if math.isfinite(v))
+        if new := [(key, v, now, step) for key, v in finite if known.get((key, step)) != v]:
+            self.journal.add(metrics=new)
 
     def flush(self) -> bool:
-        """Try to send the queue. A store that is down costs nothing but a later try."""
-        try:
-            self._send()
-        except Exception as error:
-            _log.debug("The store did not answer: %s", redact(str(error)))
-            return False
-        finally:
-            self._flushed = time.monotonic()
-        return True
+        """Send the queue now, unless the store was away at the last try."""
+        return self._answering and self._try_sending()
 
-    def _send(self) -> None:
-        box = self.outbox
-        while box.params or box.tags or box.metrics:
-            params, tags = list(box.params.items())[:100], list(box.tags.items())[:100]
-            self.client.log_batch(
-                self.id,
-                [Metric(*row) for row in box.metrics[:800]],
-                [Param(*pair) for pair in params],
-                [RunTag(*pair) for pair in tags],
-            )
-            box.params, box.tags = (dict(list(d.items())[100:]) for d in (box.params, box.tags))
-            del box.metrics[:800]
-
-    def end(self, status: str) -> None:
-        """Send everything and set the status. If that fails, the next command sends it."""
-        self.outbox.status = status
+    def end(self, status: str, *, quietly: bool = False) -> bool:
+        """Send everything and set the status. If that fails, a later command sends it."""
+        self.journal.add(status=status)
+        self._ended.set()
+        settled = False
         try:
-            self._send()
-            self.client.log_artifacts(self.id, str(self.artifacts))
-            self.client.set_terminated(self.id, status)
+            with self._sending:
+                run_id = self._send()
+                self._name_offline_runs()
+                artifacts_of(self.client, run_id).log_artifacts(str(self.artifacts))
+                self.client.set_terminated(run_id, status)
+            settled = True
         except Exception as error:
-            document = {"format": FORMAT, **asdict(self.outbox)}
-            (self.folder / "outbox.json").write_text(json.dumps(document), encoding="utf-8")
-            _log.warning(
+            _log.log(
+                logging.DEBUG if quietly else logging.WARNING,
                 "The store did not take run %s (%s). It is safe in %s, and the next command that "
-                "reaches the store will send it.",
+                "reaches the store from this folder will send it.",
                 *(self.id, redact(str(error))[:200], self.folder),
             )
-            return
-        (self.folder / "outbox.json").unlink(missing_ok=True)
-        if status == "FINISHED":  # an unfinished run keeps its checkpoints
-            shutil.rmtree(self.folder)
+        finally:
+            self.claim.release(settled=settled)
+        if settled and status == "FINISHED":  # an unfinished run keeps its checkpoints
+            shutil.rmtree(self.folder, ignore_errors=True)
+        return settled
+
+    def _keep_sending(self) -> None:
+        beaten = time.monotonic()
+        while not self._ended.wait(FLUSH_SECONDS):
+            if beat := time.monotonic() - beaten > HEARTBEAT_SECONDS:
+                beaten = time.monotonic()
+            self._try_sending(beat=beat)
+
+    def _try_sending(self, *, beat: bool = False) -> bool:
+        with self._sending:
+            try:
+                run_id = self._send()
+                if beat and not self._ended.is_set():
+                    self.client.set_tag(run_id, *heartbeat().popitem())
+                    # A long silence may have been taken for a death.
+                    self.client.update_run(run_id, "RUNNING")
+                self._answering = True
+            except Exception as error:
+                _log.debug("The store did not answer: %s", redact(str(error)))
+                self._answering = False
+        return self._answering
+
+    def _send(self) -> str:
+        """Empty the queue, and return the store's id for the run."""
+        if self._stored_id is None:
+            self._stored_id = create_late(self.client, self.id, self.journal.notes["create"])
+        while box := self.journal.outbox:
+            batch = {name: getattr(box, name)[:size] for name, size in _BATCH.items()}
+            if not self._offer(**batch):  # one bad key must not cost the others
+                for name, rows in batch.items():
+                    for row in (row for row in rows if not self._offer(**{name: [row]})):
+                        _log.warning("The store refused the key %r of run %s.", row[0], self.id)
+            self.journal.add(sent={name: len(rows) for name, rows in batch.items()})
+        return self._stored_id
+
+    def _offer(self, params: Any = (), tags: Any = (), metrics: Any = ()) -> bool:
+        try:
+            self.client.log_batch(
+                str(self._stored_id),
+                [Metric(*row) for row in metrics],
+                [Param(*pair) for pair in params],
+                [RunTag(*pair) for pair in dict(tags).items()],
+            )
+        except MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE":
+                raise
+            return False
+        return True
+
+    def _name_offline_runs(self) -> None:
+        """Put the store's ids in place of local ones, sending those runs first."""
+
+        def name(match: re.Match[str]) -> str:
+            if (folder := self.folder.with_name(match[0])).is_dir():
+                settle(self.client, folder)
+            return stored_id(self.client, match[0]) or match[0]
+
+        for file in self.artifacts.glob("*.json"):
+            if LOCAL_ID.search(text := file.read_text(encoding="utf-8")):
+                write_atomically(file, LOCAL_ID.sub(name, text))
 
 
-def deliver_waiting(client: MlflowClient, work: Path) -> None:
-    """Send what earlier runs could not."""
-    for file in sorted(work.glob("*/outbox.json")):
-        document = json.loads(file.read_bytes())
-        require_format(document.pop("format", None), FORMAT, str(file))
-        run = TrackedRun(client, file.parent.name, file.parent)
-        run.outbox = Outbox(**document)
-        run.end(document["status"])
+def settle(client: MlflowClient, folder: Path) -> bool:
+    """Send what a run left behind, unless it is alive. With no last word, it was killed.
+
+    Returns False if the store did not take it.
+    """
+    with suppress(Busy):
+        run = TrackedRun(client, folder.name, folder, wait=False)
+        if run.claim.was_abandoned:
+            return run.end(run.journal.notes.get("status") or "KILLED", quietly=True)
+        run.claim.release(settled=True)
+    return True

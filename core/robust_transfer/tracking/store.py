@@ -1,10 +1,12 @@
-"""An MLflow store: starting runs in it, and reading finished ones."""
+"""An MLflow store: starting and resuming runs in it, and reading finished ones."""
 
 import hashlib
 import logging
+import socket
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,44 +14,127 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
-from robust_transfer.errors import InputError
+from robust_transfer.errors import InputError, require
+from robust_transfer.tracking.claim import HEARTBEAT
+from robust_transfer.tracking.database import create_database, follow_move
 from robust_transfer.tracking.location import Location, redact
-from robust_transfer.tracking.run import TrackedRun, deliver_waiting
+from robust_transfer.tracking.offline import local_id, stored_id
+from robust_transfer.tracking.run import TrackedRun, artifacts_of, heartbeat, settle, timestamp
+
+SILENT_SECONDS = 600.0
+"""A run whose folder is out of sight counts as killed after so long without a heartbeat."""
+PARENT = "mlflow.parentRunId"
 
 
 class Store:
+    """Opening one also brings it up to date about runs that died or could not reach it."""
+
     def __init__(self, uri: str | None = None, *, create: bool = True) -> None:
         self.location = Location.of(uri)
         self.location.check(create=create)
-        self.location.folder.mkdir(parents=True, exist_ok=True)
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
         # Processes that create the tables or an experiment at the same moment would collide.
         self.lock = FileLock(self.location.folder / ".lock")
         with self.lock:
+            database = self.location.database
             try:
+                if database and not database.stat().st_size:
+                    create_database(database)
                 self.client = MlflowClient(self.location.uri)
             except (MlflowException, ImportError) as error:
                 raise InputError(
                     redact(f"Cannot use the store {self.location.uri}: {error}")
                 ) from None
-            deliver_waiting(self.client, self.work)
+            if database:
+                follow_move(database)
+        self.reconcile()
 
     @property
     def work(self) -> Path:
         """Holds a folder for each run that is unfinished, or not yet wholly in the store."""
-        return self.location.folder / "work"
+        return self.location.work
+
+    def reconcile(self) -> None:
+        for file in sorted(self.work.glob(f"*/{HEARTBEAT}")):
+            with suppress(OSError, InputError):  # another user's, or a later release's
+                settle(self.client, file.parent)
+        with suppress(MlflowException):
+            limit = timestamp(time.time() - SILENT_SECONDS)
+            for run in self._search("attributes.status = 'RUNNING' and tags.heartbeat LIKE '%'"):
+                unseen = not (self.work / run.info.run_id / HEARTBEAT).exists()
+                if unseen and run.data.tags["heartbeat"] < limit:
+                    self.client.set_terminated(run.info.run_id, "KILLED")
 
     def start(
         self, experiment: str, name: str, tags: Mapping[str, str], parent: str | None = None
     ) -> TrackedRun:
-        tags = {**tags, **({"mlflow.parentRunId": parent} if parent else {})}
-        with self.lock:
-            experiment_id = self._experiment(experiment)
-        run_id = self.client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
-        return TrackedRun(
-            self.client, run_id, self.work / run_id, self.location.link(experiment_id, run_id)
-        )
+        """A nested run can start while the server is away."""
+        name = redact(name)
+        tags = {key: redact(value) for key, value in {**tags, **self._presence()}.items()}
+        try:
+            with self.lock:
+                experiment_id = self._experiment(experiment)
+            nesting = {PARENT: self.get(parent).info.run_id} if parent else {}
+            run = self.client.create_run(experiment_id, tags=tags | nesting, run_name=name)
+        except (MlflowException, InputError, ConnectionError) as error:
+            if not parent:
+                raise self._unreachable(error) from None
+            run_id, now = local_id(), int(time.time() * 1000)
+            tracked = TrackedRun(self.client, run_id, self.work / run_id)
+            tracked.journal.add(create={"parent": parent, "name": name, "tags": tags, "time": now})
+            return tracked.begin()
+        return self._tracked(run).begin()
+
+    def reopen(self, run_id: str) -> TrackedRun:
+        """Go on writing a run. It raises `Busy` while another process has it."""
+        run = self.get(run_id)
+        require(run.info.lifecycle_stage == "active", f"The run {run_id} has been deleted.")
+        tracked = self._tracked(run)
+        try:
+            tracked.journal.params.update(run.data.params)
+            tracked.flush()
+            for key, value in self._presence().items():
+                self.client.set_tag(run.info.run_id, key, value)
+            if "error" in self.get(run_id).data.tags:
+                self.client.delete_tag(run.info.run_id, "error")
+            self.client.update_run(run.info.run_id, "RUNNING")
+        except BaseException:
+            tracked.claim.release(settled=False)
+            raise
+        return tracked.begin()
+
+    def _presence(self) -> dict[str, str]:
+        return {"host": socket.gethostname(), **heartbeat()}
+
+    def _tracked(self, run: Run) -> TrackedRun:
+        run_id, link = run.info.run_id, self.location.link(run.info.experiment_id, run.info.run_id)
+        return TrackedRun(self.client, run_id, self.folder_of(run), link)
+
+    def folder_of(self, run: Run) -> Path:
+        """A run that began offline keeps the folder of its local id."""
+        return self.work / str(run.data.tags.get("local_id", run.info.run_id))
+
+    def tagged(self, tags: Mapping[str, str]) -> list[Run]:
+        """The runs that have these tags, newest first. The values are ids or hashes."""
+        try:
+            return self._search(" and ".join(f"tags.`{k}` = '{v}'" for k, v in tags.items()))
+        except MlflowException as error:
+            raise self._unreachable(error) from None
+
+    def _search(self, condition: str) -> list[Run]:
+        experiments = [found.experiment_id for found in self.client.search_experiments()]
+        runs: list[Run] = []
+        token = None
+        while experiments:
+            page = self.client.search_runs(experiments, condition, page_token=token)
+            runs += page
+            if not (token := page.token):
+                break
+        return runs
+
+    def _unreachable(self, error: Exception) -> ConnectionError:
+        return ConnectionError(redact(f"Cannot use the store {self.location.uri}: {error}")[:600])
 
     def _experiment(self, name: str) -> str:
         found = self.client.get_experiment_by_name(name)
@@ -63,15 +148,22 @@ class Store:
             self.client.delete_experiment(found.experiment_id)
         folder = self.location.folder / "artifacts" / hashlib.sha256(name.encode()).hexdigest()[:12]
         artifacts = None if self.location.is_server else folder.as_uri()
+        if artifacts:
+            folder.mkdir(parents=True, exist_ok=True)
         kind = {"mlflow.experimentKind": "custom_model_development"}  # opens on the table of runs
-        return str(self.client.create_experiment(name, artifacts, kind))
+        try:
+            return str(self.client.create_experiment(name, artifacts, kind))
+        except MlflowException:  # a process on another machine may have been quicker
+            if found := self.client.get_experiment_by_name(name):
+                return str(found.experiment_id)
+            raise
 
     def get(self, run_id: str) -> Run:
         try:
-            return self.client.get_run(run_id)
+            return self.client.get_run(stored_id(self.client, run_id) or run_id)
         except MlflowException as error:
             if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                raise
+                raise self._unreachable(error) from None
             raise InputError(
                 f"There is no run {run_id!r} in {redact(self.location.uri)}."
             ) from None
@@ -79,10 +171,10 @@ class Store:
     @contextmanager
     def artifact(self, run_id: str, path: str) -> Iterator[Path]:
         """A local copy of one of a run's files or folders, for as long as the block lasts."""
-        status = self.get(run_id).info.status
+        info = self.get(run_id).info
         with tempfile.TemporaryDirectory() as folder:
             try:
-                local = self.client.download_artifacts(run_id, path, folder)
+                local = artifacts_of(self.client, info.run_id).download_artifacts(path, folder)
             except (MlflowException, OSError) as error:
-                raise InputError(f"The run {run_id} ({status}) has no {path}.") from error
+                raise InputError(f"The run {run_id} ({info.status}) has no {path}.") from error
             yield Path(local)

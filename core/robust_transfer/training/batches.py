@@ -50,6 +50,7 @@ class Batches:
         self.pool = Task("pool", x[0] if len(x) == 1 else torch.cat(x), torch.empty(0), None)
         self.rows = len(self.pool.x)
         self.per_epoch = -(-self.rows // stage.training.batch_size)
+        self.smallest = self.rows // self.per_epoch
         self.steps = self.per_epoch * stage.training.epochs_for(self.rows)
         self.groups = group_tasks(tasks)
         self._index_pairs(tasks, pools)
@@ -93,9 +94,7 @@ class Batches:
         luck, x = torch.rand(len(rows), generator=generator), self.pool.inputs(rows)
         if augment := self.stage.tasks[0].augment:
             x = augment(x, generator)
-        # A rank with no row of its own repeats the first at weight zero, to stay in step.
-        mine = slice(rank, None, ranks) if rank < len(rows) else slice(1)
-        scale = ranks * self.rows / len(rows) * (rank < len(rows))
+        mine, scale = slice(rank, None, ranks), ranks * self.rows / len(rows)
         return self._assemble(rows[mine], x[mine], luck[mine], scale, device)
 
     def whole(self, device: torch.device) -> Iterator[Batch]:

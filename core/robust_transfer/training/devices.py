@@ -1,34 +1,24 @@
-"""Where a stage runs: this process's place among the ranks, and a Lightning trainer to match."""
+"""A Lightning trainer for this process's place among the ranks."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import pytorch_lightning as pl
-import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
+from lightning_fabric.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 from pytorch_lightning.strategies import DDPStrategy
 
+from robust_transfer.training.crew import World
 
-@dataclass(frozen=True)
-class World:
-    """With more than one rank, the process group already exists."""
-
-    gpu: bool = False
-    precision: Any = "32-true"
-    rank: int = 0
-    size: int = 1
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cuda", self.rank) if self.gpu else torch.device("cpu")
+__all__ = ["World", "run_module"]
 
 
 class _Launched(LightningEnvironment):
-    """Stops Lightning from starting processes, or guessing at them from Slurm's variables."""
+    """Stops Lightning from starting processes, or guessing at them from Slurm's variables.
+
+    Each rank is presented as a node with one device, which suits every way of launching.
+    """
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -39,22 +29,26 @@ class _Launched(LightningEnvironment):
         return True
 
     def local_rank(self) -> int:
-        return self.rank
-
-    def node_rank(self) -> int:
         return 0
 
+    def node_rank(self) -> int:
+        return self.rank
 
-def run_module(module: pl.LightningModule, steps: range, world: World, *, shared: bool) -> None:
-    """Take the steps: over all ranks if `shared`, else in this process alone."""
-    distributed = shared and world.size > 1
-    alone: Any = [world.rank] if world.gpu else 1
+    def teardown(self) -> None:
+        """Lightning's would remove WORLD_SIZE from the environment."""
+
+
+def run_module(module: pl.LightningModule, batches: range, world: World) -> None:
+    """With more than one rank, the process group already exists."""
+    # A head may have no row on a rank, or in a whole batch: then its gradient must stay None.
+    strategy = DDPStrategy(find_unused_parameters=True) if world.size > 1 else "auto"
     with _quiet():
         trainer = pl.Trainer(
             accelerator="cuda" if world.gpu else "cpu",
-            devices=world.size if distributed else alone,
-            strategy=DDPStrategy() if distributed else "auto",
-            plugins=[_Launched(world.rank if distributed else 0)],
+            devices=[world.device.index] if world.gpu else 1,
+            num_nodes=world.size,
+            strategy=strategy,
+            plugins=[_Launched(world.rank)],
             precision=world.precision,
             max_epochs=1,
             logger=False,
@@ -63,7 +57,7 @@ def run_module(module: pl.LightningModule, steps: range, world: World, *, shared
             enable_model_summary=False,
             use_distributed_sampler=False,
         )
-        trainer.fit(module, steps)
+        trainer.fit(module, batches)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """The host's `fit`: it runs the stages that an algorithm describes, and keeps their record."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from robust_transfer.errors import PluginError
 from robust_transfer.nn import MultiTask, Normalize, Opaque, unknown_layers
 from robust_transfer.randomness import derive, isolated, stream
 from robust_transfer.registry import Registry
-from robust_transfer.training.checkpoints import save_checkpoint
-from robust_transfer.training.devices import World, run_module
-from robust_transfer.training.module import StageModule
+from robust_transfer.training.checkpoints import Checkpoint, checkpoint_file
+from robust_transfer.training.crew import Unshareable, World
+from robust_transfer.training.keeping import Keeper, StageCache
+from robust_transfer.training.module import StageModule, require_finite
 from robust_transfer.training.objectives import Objective
 
 Observer = Callable[[str, Stage | SolverStage, int, int, Mapping[str, float]], None]
@@ -33,6 +34,8 @@ class Ledger:
     """The main fits by path, such as `adapt/target`, in order."""
     facts: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    reused: dict[str, str] = field(default_factory=dict)
+    """For each fit that came from the cache, the run that trained it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,36 +48,33 @@ class Fitter:
     ledger: Ledger = field(default_factory=Ledger)
     observer: Observer | None = None
     checkpoints: Path | None = None
+    cache: StageCache | None = None
 
     def __call__(self, stage: Stage | SolverStage) -> Fitted:
-        path, start = f"{self.path}/{stage.name}", time.perf_counter()
+        path = f"{self.path}/{stage.name}"
         if path in self.ledger.fits:
             raise PluginError(f"The algorithm fits {path!r} twice. Rename one, or use fit.at().")
-
-        def on_epoch(epoch: int, epochs: int, figures: Mapping[str, float]) -> None:
-            if self.observer:
-                self.observer(path, stage, epoch, epochs, figures)
-
-        objective = self._objective(stage) if isinstance(stage, Stage) else None
-        module = StageModule(stage, objective, self.setup.threat, derive(self.seed, path), on_epoch)
-        with isolated(self.seed, path), torch.inference_mode(False), torch.enable_grad():
-            if isinstance(stage, Stage):
-                run_module(module, range(module.steps), self.world, shared=not stage.sequential)
-                value = self._final_objective(stage, module)
-            else:
-                run_module(module, range(module.steps), World(), shared=False)
-                value = module.last_value
+        file = checkpoint_file(self.checkpoints, path) if self.checkpoints else None
+        keeper = Keeper(stage, self._context(stage, path), file, self.cache)
+        with keeper.earlier_work() as done:
+            if done:
+                stage.model.load_state_dict(done.weights)
+            if done is None or done.objective is None:
+                with isolated(self.seed, path), torch.inference_mode(False), torch.enable_grad():
+                    done = keeper.save(self._train(stage, path, done, keeper))
+        if keeper.reused_from:
+            self.ledger.reused[path] = keeper.reused_from
         stage.model.eval().zero_grad()
-        fitted = Fitted(stage, value, module.steps_done, time.perf_counter() - start)
-        self.ledger.fits[path] = fitted
-        if self.checkpoints:
-            save_checkpoint(self.checkpoints, path, fitted)
+        assert done.objective is not None
+        fitted = self.ledger.fits[path] = Fitted(stage, done.objective, done.steps, done.seconds)
         return fitted
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stage's closures may hold their trainer. Its files and ranks do not travel."""
+        return Fitter, (self.setup, self.registry, self.seed, self.path)
+
     def at(self, label: str) -> "Fitter":
-        return replace(
-            self, path=f"{self.path}/{label}", ledger=Ledger(), observer=None, checkpoints=None
-        )
+        return replace(self, path=f"{self.path}/{label}", ledger=Ledger(), observer=None)
 
     def generator(self, label: str) -> torch.Generator:
         return stream(self.seed, self.path, "generator", label)
@@ -100,6 +100,43 @@ class Fitter:
     def warn(self, message: str) -> None:
         self.ledger.warnings.append(message)
 
+    def _context(self, stage: Stage | SolverStage, path: str) -> tuple[Any, ...]:
+        """What training reads besides the stage."""
+        objective = stage.training.objective if isinstance(stage, Stage) else None
+        threat = self.setup.threat if objective != "standard" else None
+        attack = self.setup.attack if objective not in ("standard", "certified") else None
+        return self.seed, path, self.world.precision, self.setup.loss, threat, attack
+
+    def _train(
+        self, stage: Stage | SolverStage, path: str, start: Checkpoint | None, keeper: Keeper
+    ) -> Checkpoint:
+        objective = self._objective(stage) if isinstance(stage, Stage) else None
+        arguments = (stage, objective, self.setup.threat, derive(self.seed, path), start)
+        module = StageModule(*arguments)
+        run = partial(
+            module.run,
+            on_epoch=self.observer and partial(self.observer, path, stage),
+            save=keeper.save if keeper.file else None,
+        )
+        alone, crew = replace(self.world, size=1), self.world.crew
+        if isinstance(stage, SolverStage):
+            run(World(checkpoint_seconds=alone.checkpoint_seconds))
+            value = module.last_value
+        else:
+            assert module.batches
+            if crew and not stage.sequential and module.batches.smallest >= crew.size:
+                try:
+                    crew.run(self.world, partial(_take_share, arguments), run)
+                except Unshareable as error:
+                    self.warn(f"The stage {stage.name!r} was trained on one device: {error}.")
+                    run(alone)
+            else:
+                run(alone)
+            value = self._final_objective(stage, module)
+            require_finite(value, stage.name, "at its last step")
+        weights = stage.model.state_dict()
+        return Checkpoint(weights, {}, module.seed, module.steps_done, objective=value)
+
     def _objective(self, stage: Stage) -> Objective:
         if len(stage.tasks) != 1 and not isinstance(stage.model, MultiTask):
             raise PluginError(f"The stage {stage.name!r} needs one task, or a MultiTask model.")
@@ -122,3 +159,7 @@ class Fitter:
             total += sum(float(term()) for term in (stage.penalty, stage.proximal_penalty) if term)
         stage.model.cpu()
         return total
+
+
+def _take_share(arguments: tuple[Any, ...], world: World) -> None:
+    StageModule(*arguments).run(world)

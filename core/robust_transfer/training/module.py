@@ -5,19 +5,27 @@ and all randomness are functions of the step, so there is no hidden state to los
 """
 
 import math
-import signal
+import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from robust_transfer.contracts import Scalable, SolverStage, Stage, Threat, Training
-from robust_transfer.errors import Interrupted
 from robust_transfer.randomness import isolated, stream
+from robust_transfer.training.batch_statistics import WholeBatchStatistics, has_batch_norm
 from robust_transfer.training.batches import Batches
+from robust_transfer.training.checkpoints import Checkpoint
+from robust_transfer.training.devices import World, run_module
 from robust_transfer.training.objectives import Objective
+from robust_transfer.training.signals import held_signals
+
+STEPS_AT_A_TIME = 50  # Lightning spends about half a millisecond on each of its own steps
 
 EpochHook = Callable[[int, int, Mapping[str, float]], None]
 """Receives the number of finished epochs, the number in all, and that epoch's figures."""
@@ -44,17 +52,17 @@ class StageModule(pl.LightningModule):
         objective: Objective | None,
         threat: Threat,
         seed: int,
-        on_epoch: EpochHook,
+        start: Checkpoint | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.model = stage.model
         self.stage, self.objective, self.threat = stage, objective, threat
-        self.seed, self.on_epoch = seed, on_epoch
+        self.seed, self.start = seed, start
+        self._scalable = threat if isinstance(threat, Scalable) else None
         self.batches = Batches(stage, seed) if isinstance(stage, Stage) else None
-        self.steps_done = 0
+        self.steps_done = start.steps if start else 0
         self.last_value = math.nan
-        self._values: list[Tensor] = []
 
     @property
     def steps(self) -> int:
@@ -63,28 +71,74 @@ class StageModule(pl.LightningModule):
         assert self.batches
         return self.batches.steps
 
+    def run(
+        self,
+        world: World,
+        on_epoch: EpochHook | None = None,
+        save: Callable[[Checkpoint], object] | None = None,
+    ) -> None:
+        """Take the steps that are left. `save` is called by time, and before stopping."""
+        self.world, self.on_epoch, self.save = world, on_epoch, save
+        self._statistics: AbstractContextManager[object] = nullcontext()
+        if world.size > 1 and has_batch_norm(self.model):
+            # A group of its own, since DDP's reductions overlap with the backward pass.
+            group = dist.new_group(timeout=timedelta(seconds=world.timeout_seconds))
+            self._statistics = WholeBatchStatistics(group)
+        self._saved = time.monotonic()
+        if self.steps_done < self.steps:
+            run_module(self, range(self.steps_done, self.steps, STEPS_AT_A_TIME), world)
+
     def configure_optimizers(self) -> torch.optim.Optimizer | None:
         if isinstance(self.stage, SolverStage):
             return None
         training = self.stage.training
         weights = [p for p in self.model.parameters() if p.requires_grad]
-        if training.optimizer == "sgd":
-            return torch.optim.SGD(weights, training.learning_rate, momentum=training.momentum)
-        return torch.optim.Adam(weights, training.learning_rate, fused=True)
+        optimizer = (
+            torch.optim.SGD(weights, training.learning_rate, momentum=training.momentum)
+            if training.optimizer == "sgd"
+            else torch.optim.Adam(weights, training.learning_rate, fused=True)
+        )
+        if self.start:
+            state = optimizer.state_dict()
+            for key, tensor in self.start.optimizer.items():
+                index, _, name = key.partition(".")
+                state["state"].setdefault(int(index), {})[name] = tensor
+            optimizer.load_state_dict(state)
+        return optimizer
 
     def on_train_start(self) -> None:
         self.model.train()
+        earlier = self.start.epoch_values if self.start else []
+        self._values = [torch.tensor(value, device=self.device) for value in earlier]
 
-    def training_step(self, step: int, *_: Any) -> None:
-        try:
-            with isolated(self.seed, "step", step, self.global_rank):
-                if isinstance(self.stage, SolverStage):
-                    self._solve(self.stage, step)
-                else:
-                    self._descend(self.stage, step)
-        except KeyboardInterrupt:
-            raise Interrupted(signal.SIGINT) from None
-        self.steps_done = step + 1
+    def training_step(self, first: int, *_: Any) -> None:
+        with held_signals() as stop:
+            for step in range(first, min(first + STEPS_AT_A_TIME, self.steps)):
+                with isolated(self.seed, "step", step, self.world.rank):
+                    if isinstance(self.stage, SolverStage):
+                        self._solve(self.stage, step)
+                    else:
+                        self._descend(self.stage, step)
+                self.steps_done = step + 1
+                if self.world.rank:
+                    stop.clear()  # rank 0 says when to stop
+                due = time.monotonic() - self._saved > self.world.checkpoint_seconds
+                if self.save and (stop or due):
+                    self.save(self._checkpoint())
+                    self._saved = time.monotonic()
+                if stop or self.trainer.should_stop:
+                    break
+
+    def _checkpoint(self) -> Checkpoint:
+        optimizer = {
+            f"{index}.{name}": value
+            for each in self.trainer.optimizers
+            for index, state in each.state_dict().get("state", {}).items()
+            for name, value in state.items()
+            if isinstance(value, Tensor)
+        }
+        values = [float(value) for value in self._values]
+        return Checkpoint(self.model.state_dict(), optimizer, self.seed, self.steps_done, values)
 
     def _solve(self, stage: SolverStage, step: int) -> None:
         with torch.autocast(self.device.type, enabled=False):
@@ -94,26 +148,25 @@ class StageModule(pl.LightningModule):
 
     def _descend(self, stage: Stage, step: int) -> None:
         assert self.batches and self.objective
-        training, ranks = stage.training, self.trainer.world_size
-        share = threat_share(training, step, self.steps) if isinstance(self.threat, Scalable) else 1
-        threat = (
-            self.threat.scaled(share)
-            if isinstance(self.threat, Scalable) and share < 1
-            else self.threat
-        )
-        batch = self.batches.at(step, self.device, self.global_rank, ranks)
-        generator = stream(self.seed, "attack", step, self.global_rank, device=self.device)
-        value = self.objective(batch, threat, generator)
+        training, rank, ranks = stage.training, self.world.rank, self.world.size
+        share, threat = 1.0, self.threat
+        if self._scalable and (share := threat_share(training, step, self.steps)) < 1:
+            threat = self._scalable.scaled(share)
+        batch = self.batches.at(step, self.device, rank, ranks)
+        generator = stream(self.seed, "attack", step, rank, device=self.device)
+        torch.clear_autocast_cache()  # it holds copies of the last step's weights
+        with self._statistics:
+            value = self.objective(batch, threat, generator)
         if stage.penalty:
             value = value + stage.penalty()
         optimizer = self.trainer.optimizers[0]
         weights = optimizer.param_groups[0]["params"]
-        if ranks > 1:  # DDP waits for a gradient from every head, in this batch or not
-            value = value + 0 * torch.stack([weight.flatten()[0] for weight in weights]).sum()
-
         rate = optimizer.param_groups[0]["lr"] = step_size(training, step, self.steps)
         optimizer.zero_grad()
-        self.manual_backward(value)
+        if ranks > 1:
+            self.manual_backward(value)
+        else:
+            value.backward()
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             if training.clip_norm:
                 torch.nn.utils.clip_grad_norm_(weights, training.clip_norm)
@@ -124,19 +177,26 @@ class StageModule(pl.LightningModule):
 
         epoch, position = divmod(step + 1, self.batches.per_epoch)
         if position == 0:
-            mean = self.trainer.strategy.reduce(torch.stack(self._values).mean())
+            mean = torch.stack(self._values).mean()
+            if ranks > 1:
+                dist.all_reduce(mean)
             self._values.clear()
-            figures = {"objective": float(mean), "learning_rate": rate}
+            figures = {"objective": float(mean) / ranks, "learning_rate": rate}
             if training.ramp and training.objective != "standard":
                 figures["threat_share"] = share
             self._end_epoch(epoch, self.steps // self.batches.per_epoch, figures)
 
     def _end_epoch(self, epoch: int, epochs: int, figures: Mapping[str, float]) -> None:
         self.last_value = figures["objective"]
-        if not math.isfinite(self.last_value):
-            raise FloatingPointError(
-                f"The objective of the stage {self.stage.name!r} became {self.last_value} in epoch "
-                f"{epoch}. Lower its learning_rate, or set clip_norm."
-            )
-        with torch.autocast(self.device.type, enabled=False):
-            self.on_epoch(epoch, epochs, figures)
+        require_finite(self.last_value, self.stage.name, f"in epoch {epoch}")
+        if self.on_epoch:
+            with torch.autocast(self.device.type, enabled=False):
+                self.on_epoch(epoch, epochs, figures)
+
+
+def require_finite(objective: float, stage: str, when: str) -> None:
+    if not math.isfinite(objective):
+        raise FloatingPointError(
+            f"The objective of the stage {stage!r} became {objective} {when}. "
+            "Lower its learning_rate, or set clip_norm."
+        )

@@ -1,0 +1,85 @@
+"""Keeping a stage's work: in its run's checkpoint, and in a cache that runs share."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from robust_transfer.contracts import SolverStage, Stage
+from robust_transfer.training.checkpoints import Checkpoint, read_checkpoint, save_checkpoint
+from robust_transfer.training.digest import digest
+
+_log = logging.getLogger("robust_transfer")
+
+
+@dataclass(frozen=True)
+class StageCache:
+    """A folder of finished stages, each under a hash of all that its training read."""
+
+    folder: Path
+    context: str
+    """What a stage does not show of itself: the code and the devices."""
+    origin: str = ""
+    """The run that adds to the cache."""
+
+
+class Keeper:
+    """Only weights and optimiser state are stored. A solver, or a stage whose closures change
+    anything else, gets a checkpoint without a key, and so is run again instead of replayed.
+    """
+
+    def __init__(
+        self,
+        stage: Stage | SolverStage,
+        context: object,
+        file: Path | None,
+        cache: StageCache | None,
+    ) -> None:
+        self.stage, self.file, self.cache = stage, file, cache
+        self.key = (
+            digest((stage, context)) if isinstance(stage, Stage) and (file or cache) else None
+        )
+        self._outside = self.key and self._outside_state()
+        self._entry = None
+        if cache and self.key:
+            self._entry = cache.folder / f"{digest((self.key, cache.context))}.safetensors"
+        self._started = time.perf_counter()
+        self.reused_from: str | None = None
+
+    def _outside_state(self) -> str:
+        weights = self.stage.model.state_dict(keep_vars=True).values()
+        inputs = (task.x for task in self.stage.tasks)
+        return digest(self.stage, ignore=[*weights, *inputs, *self.stage.tasks])
+
+    @contextmanager
+    def earlier_work(self) -> Iterator[Checkpoint | None]:
+        """The furthest checkpoint. Whoever else wants this stage waits until the block ends."""
+        with FileLock(self._entry.with_suffix(".lock")) if self._entry else nullcontext():
+            own = read_checkpoint(self.file) if self.file else None
+            if own and own.key and own.key != self.key:
+                _log.warning("The stage %r has changed, so it starts again.", self.stage.name)
+            found = own if own and own.key and own.key == self.key else None
+            shared = read_checkpoint(self._entry) if self._entry else None
+            if shared and not (found and found.objective is not None):
+                found, self.reused_from = shared, shared.origin
+            self._started = time.perf_counter() - (found.seconds if found else 0)
+            yield found
+
+    def save(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Store it, and return it with its key and the time that the stage has taken."""
+        replayable = self.key and self._outside_state() == self._outside
+        checkpoint = replace(
+            checkpoint,
+            key=self.key if replayable else None,
+            seconds=time.perf_counter() - self._started,
+            origin=self.cache.origin if self.cache else "",
+        )
+        if self._entry and replayable and checkpoint.objective is not None:
+            save_checkpoint(self._entry, checkpoint)
+        if self.file:
+            save_checkpoint(self.file, checkpoint)
+        return checkpoint
