@@ -4,7 +4,6 @@ import cvxpy as cp
 import numpy as np
 import pytest
 import torch
-from small import learn, small
 from torch import nn
 
 from robust_transfer.contracts import Head, Stage, Task, Training
@@ -13,6 +12,7 @@ from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.nn import MultiTask, operator_norm
 from robust_transfer.training.fitter import Fitter
+from small import learn, small
 
 DIGITS = {"name": "digits", "sources": 3, "source_size": 60}
 

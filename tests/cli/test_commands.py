@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from small import command, plugin_file, small_file
 
 

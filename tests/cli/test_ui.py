@@ -9,9 +9,9 @@ import time
 import urllib.request
 
 import pytest
-from small import small
 
 import robust_transfer
+from small import small
 
 
 def _free_port():

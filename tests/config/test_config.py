@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
-from small import small
 
 from robust_transfer import InputError
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import read, shipped
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.provenance import resolved_config
+from small import small
 
 
 def config_of(*overrides, **changes):

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from small import ROOT, small, small_file
 
 import robust_transfer
 from robust_transfer.conformance.suite import check_plugins
+from small import ROOT, small, small_file
 
 CORNERS = ROOT / "examples" / "corner_attack.py"
 

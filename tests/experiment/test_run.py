@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binomtest
-from small import plugin_file, small
 
 import robust_transfer
 from robust_transfer import InputError
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.tracking.store import Store
+from small import plugin_file, small
 
 FULL = small(
     representation="mlp",

@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from small import command, plugin_file
 
 from robust_transfer.conformance.suite import check_entry, check_plugins
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.hooks import KINDS
 from robust_transfer.registry import discover
+from small import command, plugin_file
 
 REGISTRY = discover()
 # These depend on the user's files, on an extra, or on one kind of run.

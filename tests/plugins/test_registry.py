@@ -1,11 +1,11 @@
 from pathlib import Path
 
 import pytest
-from small import learn, plugin_file, small
 
 from robust_transfer import InputError, PluginError
 from robust_transfer.hooks import KINDS
 from robust_transfer.registry import discover
+from small import learn, plugin_file, small
 
 IDLE = "def perturb(self, problem):\n    return problem.x"
 

@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from robust_transfer.config.runtime import TrainerConfig
 from robust_transfer.errors import require
@@ -40,19 +41,19 @@ class Launch:
     runs: int = field(default=0, init=False)
 
     @cached_property
-    def _store(self) -> dist.Store:
+    def _store(self) -> Store:
         if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
             require("SLURM_JOB_ID" in os.environ, "Set MASTER_ADDR and MASTER_PORT for the ranks.")
             slurm = SLURMEnvironment(auto_requeue=False)
             os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
-        store: dist.Store = next(dist.rendezvous("env://", self.rank, self.size))[0]
+        store: Store = next(rendezvous("env://", self.rank, self.size))[0]
         return store
 
-    def next_store(self) -> dist.Store:
+    def next_store(self) -> Store:
         """Keys of its own for each run of a script, and for each of torchrun's restarts."""
         self.runs += 1
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return dist.PrefixStore(f"robust-transfer/{restarts}/{self.runs}", self._store)
+        return PrefixStore(f"robust-transfer/{restarts}/{self.runs}", self._store)
 
 
 @cache
@@ -91,7 +92,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
         crew.dismiss(result)
 
 
-def _follow(store: dist.Store, rank: int, size: int, local_rank: int) -> T | None:
+def _follow(store: Store, rank: int, size: int, local_rank: int) -> T | None:
     """Followers outlast a signal, so that rank 0 can finish its step and save it."""
     with on_stop_signals(lambda *_: None):
         result: T | None = follow(store, rank, size, local_rank)
@@ -137,6 +138,7 @@ def ranks(job: Job, crew: Crew | None = None) -> Iterator[World]:
         launched.crew.plugins = plugins
         yield replace(world, size=size, crew=launched.crew)
     elif crew and crew.size == size and not crew.broken:
+        crew.plugins = plugins
         yield replace(world, size=size, crew=crew)
     else:
         with _own_crew(size, plugins) as crew:
@@ -171,7 +173,7 @@ def _own_crew(size: int, plugins: list[str]) -> Iterator[Crew]:
                 for rank in range(1, size)
             )
             torch.set_num_threads(share)
-            yield Crew(dist.FileStore(meeting, -1), size, plugins, workers)
+            yield Crew(FileStore(meeting, -1), size, plugins, workers)
         finally:
             torch.set_num_threads(threads)
             for worker in workers:
@@ -188,4 +190,4 @@ def work() -> None:
 
     threading.Thread(target=outlive_no_one, daemon=True).start()
     meeting, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    _follow(dist.FileStore(meeting, -1), rank, size, rank)
+    _follow(FileStore(meeting, -1), rank, size, rank)

@@ -67,7 +67,7 @@ def resume(
     plugins: Sequence[str | Path] = (),
     progress: bool = False,
 ) -> Result:
-    """Continue an interrupted or failed run from its checkpoints, or return a finished one's result.
+    """Continue a run from its checkpoints. If it has finished, return its result.
 
     Overrides may change where the run computes and where its data lies, but not what it does.
     """
@@ -166,7 +166,7 @@ def execute(
 def _nested_runs(store: "Store", parent: str) -> dict[str, tuple[str, str]]:
     """The id and status of the latest run of each baseline."""
     runs = reversed(store.tagged({"mlflow.parentRunId": parent}))
-    return {run.data.tags.get("baseline"): (run.info.run_id, run.info.status) for run in runs}
+    return {run.data.tags.get("baseline", ""): (run.info.run_id, run.info.status) for run in runs}
 
 
 def _train_and_measure(
@@ -194,7 +194,7 @@ def _train_and_measure(
         if every and epoch % every == 0 and path.startswith("adapt/"):
             tracked.log_metrics(bounds_in_training(learner, stage), bound_step() + epoch)
 
-    shared = cache and stage_cache(job, cache, tracked.id)
+    shared = stage_cache(job, cache, tracked.id) if cache else None
     learner = Learner(job, world, Ledger(), observe, tracked.folder / "checkpoints", cache=shared)
     model, ledger = learner.learn(), learner.ledger
     store_model(tracked.artifacts / "model", job, model)

@@ -22,7 +22,10 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(gradient, context.group), None
+        return _sum_over_ranks(gradient, context.group), None
+
+
+_sum_over_ranks: Callable[[Tensor, Any], Tensor] = _SumOverRanks.apply
 
 
 class WholeBatchStatistics(TorchFunctionMode):
@@ -59,11 +62,11 @@ class WholeBatchStatistics(TorchFunctionMode):
         axes, channels = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
         wide = x.to(running_mean.dtype)
         mine = torch.cat([wide.sum(axes), wide.new_full((1,), x.numel() / x.shape[1])])
-        total = _SumOverRanks.apply(mine, self.group)
+        total = _sum_over_ranks(mine, self.group)
         count = total[-1].detach()
         mean = total[:-1] / count
         centred = wide - mean.view(channels)
-        variance = _SumOverRanks.apply(centred.square().sum(axes), self.group) / count
+        variance = _sum_over_ranks(centred.square().sum(axes), self.group) / count
         with torch.no_grad():
             running_mean.lerp_(mean, momentum)
             running_var.lerp_(variance * count / (count - 1), momentum)

@@ -18,9 +18,10 @@ from datetime import timedelta
 from subprocess import Popen
 from typing import Any, TypeVar
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from robust_transfer.errors import InputError
 from robust_transfer.registry import discover
@@ -28,6 +29,10 @@ from robust_transfer.registry import discover
 T = TypeVar("T")
 FOREVER = timedelta(days=20)
 _GRACE_SECONDS = 2.0
+
+
+class Diverged(FloatingPointError):
+    """Training left the finite numbers. Every rank finds this at the same step."""
 
 
 class Unshareable(Exception):
@@ -59,7 +64,7 @@ class World:
 class Crew:
     """Rank 0's side."""
 
-    store: dist.Store
+    store: Store
     size: int
     plugins: Sequence[str] = ()
     processes: Sequence["Popen[bytes]"] = ()
@@ -87,7 +92,7 @@ class Crew:
                 results: list[Any] = [None] * self.size
                 own = (mine or work)(world)
                 dist.gather_object(None, results)
-        except FloatingPointError:  # every rank finds this at the same step
+        except Diverged:
             self.broken = False
             raise
         except RuntimeError as error:
@@ -144,9 +149,10 @@ class Crew:
         return ChildProcessError(f"Another rank died or stopped answering: {first_line}")
 
 
-def follow(store: dist.Store, rank: int, size: int, local_rank: int) -> Any:
+def follow(store: Store, rank: int, size: int, local_rank: int) -> Any:
     """A follower's side. It returns what rank 0 dismisses it with."""
-    call, loaded = 0, []
+    call = 0
+    loaded: list[str] = []
     try:
         while True:
             call += 1
@@ -160,7 +166,7 @@ def follow(store: dist.Store, rank: int, size: int, local_rank: int) -> Any:
                 discover(loaded := order["plugins"])
             torch.set_default_dtype(torch.float64 if order["float64"] else torch.float32)
             world = World(rank=rank, size=size, local_rank=local_rank, **order["world"])
-            with suppress(FloatingPointError), _process_group(store, call, world):
+            with suppress(Diverged), _process_group(store, call, world):
                 box = [b""]
                 dist.broadcast_object_list(box)
                 dist.gather_object(_pack(_unpack(box.pop())(world)))
@@ -185,13 +191,13 @@ def _lost_contact(error: Exception) -> bool:
 
 
 @contextmanager
-def _process_group(store: dist.Store, call: int, world: World) -> Iterator[None]:
+def _process_group(store: Store, call: int, world: World) -> Iterator[None]:
     if world.gpu:
         torch.cuda.set_device(world.device)
     hook = sys.excepthook
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if world.gpu else "gloo",
-        store=dist.PrefixStore(f"group/{call}", store),
+        store=PrefixStore(f"group/{call}", store),
         rank=world.rank,
         world_size=world.size,
         timeout=timedelta(seconds=world.timeout_seconds),

@@ -21,7 +21,8 @@ from robust_transfer.randomness import isolated, stream
 from robust_transfer.training.batch_statistics import WholeBatchStatistics, has_batch_norm
 from robust_transfer.training.batches import Batches
 from robust_transfer.training.checkpoints import Checkpoint
-from robust_transfer.training.devices import World, run_module
+from robust_transfer.training.crew import Diverged, World
+from robust_transfer.training.devices import run_module
 from robust_transfer.training.objectives import Objective
 from robust_transfer.training.signals import held_signals
 
@@ -172,7 +173,7 @@ class StageModule(pl.LightningModule):
                 torch.nn.utils.clip_grad_norm_(weights, training.clip_norm)
             optimizer.step()
             if stage.proximal:
-                stage.proximal(rate)
+                self._take_proximal_step(stage.proximal, rate, weights)
             self._values.append(value + (stage.proximal_penalty() if stage.proximal_penalty else 0))
 
         epoch, position = divmod(step + 1, self.batches.per_epoch)
@@ -186,6 +187,17 @@ class StageModule(pl.LightningModule):
                 figures["threat_share"] = share
             self._end_epoch(epoch, self.steps // self.batches.per_epoch, figures)
 
+    def _take_proximal_step(
+        self, proximal: Callable[[float], None], rate: float, weights: list[Tensor]
+    ) -> None:
+        """A projection may choke on diverged weights before the epoch's end would report them."""
+        try:
+            proximal(rate)
+        except Exception:
+            total = sum(float(weight.square().sum()) for weight in weights)
+            require_finite(0 * total, self.stage.name, f"at step {self.steps_done + 1}")
+            raise
+
     def _end_epoch(self, epoch: int, epochs: int, figures: Mapping[str, float]) -> None:
         self.last_value = figures["objective"]
         require_finite(self.last_value, self.stage.name, f"in epoch {epoch}")
@@ -196,7 +208,7 @@ class StageModule(pl.LightningModule):
 
 def require_finite(objective: float, stage: str, when: str) -> None:
     if not math.isfinite(objective):
-        raise FloatingPointError(
+        raise Diverged(
             f"The objective of the stage {stage!r} became {objective} {when}. "
             "Lower its learning_rate, or set clip_norm."
         )

@@ -1,0 +1,1 @@
+"""Many runs at once: grids of them, on local workers or on Slurm."""
