@@ -63,7 +63,7 @@ def test_bytes_with_channels_last(load, in_file_order):
     np.save("new.npy", PIXELS)
     assert torch.equal(Arrays.read_inputs(Path("new.npy"), tasks.inputs)[0], expected)
     np.save("new.npy", PIXELS.astype(float))
-    with pytest.raises(InputError, match="trained on bytes"):
+    with pytest.raises(InputError, match="takes pixels"):
         Arrays.read_inputs(Path("new.npy"), tasks.inputs)
 
 
@@ -95,7 +95,7 @@ def test_built_in_data_read_new_rows(dataset):
     ("arrays", "message"),
     [
         ({"x": X, "y": Y.astype(object)}, "'y' holds Python objects"),
-        ({"x": np.where(np.arange(2) & (X == X[7]), np.inf, X), "y": Y}, r"inf at index \[7, 1\]"),
+        ({"x": np.where(np.arange(2) & (X[7] == X), np.inf, X), "y": Y}, r"inf at index \[7, 1\]"),
         ({"x": X, "y": np.where(Y == 0, np.nan, Y)}, "y is nan at index 1"),
         ({"x": X, "y": Y[1:]}, "each of the 30 rows"),
         ({"x": X, "labels": Y}, "no array 'y', only 'x', 'labels'"),

@@ -26,6 +26,7 @@ def rows(task):
         ({"shots": 3}, (12, 0, 108)),
         ({"split": ["Train", "val", "TEST"] * 40}, (40, 40, 40)),
         ({"split": ["train", "test"] * 60, "validation_size": 10}, (50, 10, 60)),
+        ({"split": ["train", "train", "val"] * 40}, (80, 0, 40)),
         ({"split": ["train", "test"] * 60, "train_size": 7}, (7, 0, 60)),
     ],
 )
@@ -37,7 +38,8 @@ def test_parts_have_their_sizes_and_never_meet(split, settings, sizes):
     assert tasks.test.y.tolist() == (tasks.positions["test"] % 4).tolist()
     assert f"{sizes[0]} train" in tasks.notes[-1]
     if "split" in settings:
-        assert {settings["split"][row].lower() for row in parts[2]} == {"test"}
+        assert {settings["split"][row].lower() for row in parts[0]} == {"train"}
+        assert {settings["split"][row].lower() for row in parts[2]} in ({"test"}, {"val"})
 
 
 def test_shots_are_per_class_and_say_so(split):

@@ -87,24 +87,25 @@ class Arrays(Labelled):
         else:
             raw = read_array(path)
         raw = _inputs(raw, str(path))
+        layouts = (inputs.encoding.get("layout", "as_is"), "as_is", "channels_first")
+        forms = (_arranged(raw, layout) for layout in layouts)
+        x = next((form for form in forms if form.shape[1:] == tuple(inputs.shape)), raw)
         require(
-            raw.dtype != np.uint8 or inputs.encoding.get("bytes", True) or len(inputs.shape) == 3,
+            x.shape[1:] == tuple(inputs.shape),
+            f"{path} has shape {raw.shape}, but the model takes rows of shape "
+            f"{tuple(inputs.shape)}, along a first axis.",
+        )
+        require(
+            x.dtype != np.uint8 or inputs.encoding.get("bytes", True) or len(inputs.shape) == 3,
             f"{path} holds bytes, which stand for x / 255, but the model was trained on plain "
             "numbers. Save it as floats.",
         )
         require(
-            raw.dtype == np.uint8 or not inputs.encoding.get("bytes") or raw.max() <= 1,
-            f"{path} has values up to {raw.max():g}, but the model was trained on bytes. "
-            "Save it as uint8, or as floats in [0, 1].",
+            x.dtype == np.uint8 or not inputs.encoding.get("bytes") or x.max() <= 1 + 1e-6,
+            f"{path} has values up to {x.max():g}, but the model takes pixels: "
+            "uint8, or floats in [0, 1].",
         )
-        for layout in (inputs.encoding.get("layout", "as_is"), "as_is", "channels_first"):
-            x = _arranged(raw, layout)
-            if x.shape[1:] == tuple(inputs.shape):
-                return torch.from_numpy(x.copy()), [str(row) for row in range(len(x))]
-        raise InputError(
-            f"{path} has shape {raw.shape}, but the model takes rows of shape "
-            f"{tuple(inputs.shape)}, along a first axis."
-        )
+        return torch.from_numpy(x.copy()), [str(row) for row in range(len(x))]
 
     def _gather(self) -> dict[str, Array]:
         arrays = {}

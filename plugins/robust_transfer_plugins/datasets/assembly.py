@@ -12,6 +12,7 @@ from torch import Tensor
 from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.errors import require
 from robust_transfer_plugins.datasets.augmentation import Augmentation
+from robust_transfer_plugins.datasets.limits import MAX_TASKS
 from robust_transfer_plugins.datasets.names import Array, Names, find, listing
 from robust_transfer_plugins.datasets.splitting import TRAIN, Layout, Splitting, shuffled
 
@@ -152,6 +153,10 @@ class Assembly(Splitting):
     def _parts(self, rows: Rows, notes: list[str]) -> list[Part]:
         labels = rows.labels
         everything = np.arange(len(labels.codes if isinstance(labels, Names) else labels))
+        require(
+            rows.tasks is None or len(rows.tasks.names) <= MAX_TASKS,
+            f"data: there are more than the limit of {MAX_TASKS:,} tasks.",
+        )
         by_task = rows.tasks.rows_by_name() if rows.tasks else {"target": everything}
         if not isinstance(labels, Names):
             require(

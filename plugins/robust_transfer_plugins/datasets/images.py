@@ -13,7 +13,7 @@ from robust_transfer_plugins.datasets.assembly import Rows
 from robust_transfer_plugins.datasets.image_files import ImageFiles, parts
 from robust_transfer_plugins.datasets.names import Names, fold, listing
 from robust_transfer_plugins.datasets.pictures import Album, Pictures
-from robust_transfer_plugins.datasets.splitting import TEST, TRAIN, USES, Layout
+from robust_transfer_plugins.datasets.splitting import TRAIN, USES, Layout
 
 _EXPECTED = "Images go in class/file or task/class/file, optionally under train and test folders."
 
@@ -33,7 +33,8 @@ class Images(Pictures):
 def _rows(files: ImageFiles) -> Rows:
     folders: dict[tuple[str, ...], int] = {}
     codes = np.array([folders.setdefault(tuple(parts(n)[:-1]), len(folders)) for n in files.names])
-    marked = {TRAIN, TEST} <= {USES.get(fold(part)) for folder in folders for part in folder[:-1]}
+    named = {USES.get(fold(part)) for folder in folders for part in folder[:-1]} - {None}
+    marked = TRAIN in named and len(named) > 1
     uses, paths = [], []
     for folder in folders:
         marks = [part for part in folder[:-1] if marked and fold(part) in USES][-1:]

@@ -119,6 +119,9 @@ class Splitting:
 
     def _as_marked(self, order: Array, labels: Names | None, uses: Array) -> Split:
         pool, validation, test = (order[uses[order] == use] for use in (TRAIN, VALIDATION, TEST))
+        method = "as the data mark them"
+        if not len(test) and len(validation):
+            validation, test, method = test, validation, f"{method}, testing on `validation`"
         wanted = 0 if len(validation) else self.validation_size
         train, rest = self._draw(pool, labels, len(pool) - wanted)
         validation = (rest if wanted else validation)[: self.validation_size or None]
@@ -127,7 +130,7 @@ class Splitting:
             f"data.validation_size is {self.validation_size}, but only {len(validation):,} rows "
             "are left for it.",
         )
-        return Split(train, validation, test, "as the data mark them")
+        return Split(train, validation, test, method)
 
     def _by_blocks(self, order: Array, keys: Array, what: str) -> Split:
         """In the order of the keys. A block that straddles a boundary loses its far part."""

@@ -84,7 +84,9 @@ class Page:
         rows = np.arange(0, len(self.numbers), step)
         sample = [cells.as_text(c.take(rows)) for c in columns[:200] if cells.is_text(c)]
         chunks = [chunk for text in sample for chunk in getattr(text, "chunks", [text])]
-        votes = cells.decimal_votes(pa.chunked_array(chunks, pa.string()))
+        # Programs write a point in 1.5e-05 whatever the locale of the other numbers.
+        joined = pa.chunked_array(chunks, pa.string())
+        votes = cells.decimal_votes(joined.filter(~cells.matching(joined, "[eE]")))
         commas, points = (
             any(
                 cells.matching(text, rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$").any()

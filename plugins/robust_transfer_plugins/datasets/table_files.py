@@ -76,7 +76,7 @@ def from_frame(frame: Any, origin: str) -> Sheet:
     columns = []
     for _, series in frame.items():
         try:
-            columns.append(pa.chunked_array(pa.array(series, from_pandas=True)))
+            columns.append(pa.array(series, from_pandas=True))
         except (pa.ArrowException, TypeError, OverflowError):  # a column of mixed types
             columns.append(pa.array(series.astype("string"), from_pandas=True))
     return Sheet(origin, [str(name) for name in frame.columns], columns, np.arange(len(frame)))
@@ -90,6 +90,7 @@ def _parquet(path: Path) -> Sheet:
         stored = sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups))
         limits.check_size(max(stored, 8 * facts.num_rows * facts.num_columns), str(path))
         table = file.read()
+        table.validate(full=True)
     return Sheet(str(path), table.column_names, table.columns, np.arange(len(table)) + 1)
 
 
