@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.nn import Frozen, Opaque, as_graph, unknown_layers
+from robust_transfer.nn import Frozen, Opaque, Sum, as_graph, unknown_layers
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.nn.graph import RESHAPES, altered
 from robust_transfer.nn.layers import Reshape
@@ -44,6 +44,8 @@ def _steps(model: nn.Module) -> list[nn.Module]:
     """Like `chain`, but a part that has a recipe stays whole."""
     if type(model) is Frozen and not altered(model):
         return _steps(model.module)
+    if type(model) is Sum and not altered(model) and model.weights.tolist() == [1]:
+        return _steps(model.branches[0])
     if type(model) is nn.Sequential and not altered(model):
         return [layer for child in model for layer in _steps(child)]
     return [model]

@@ -14,6 +14,8 @@ from robust_transfer.nn.storage import save_digests, save_model
 
 
 def store_model(folder: Path, job: Job, model: nn.Module) -> None:
+    from robust_transfer.tracking.pyfunc import describe_as_mlflow_model  # slow to import
+
     description = {
         "classes": job.tasks.train.classes,
         "dataset": job.registry.name_of(job.config.data),
@@ -25,3 +27,4 @@ def store_model(folder: Path, job: Job, model: nn.Module) -> None:
     save_model(folder, model, description)
     seen = digests([*job.tasks.sources, job.tasks.train])
     save_digests(folder, torch.cat([seen, job.library.seen]))
+    describe_as_mlflow_model(folder)

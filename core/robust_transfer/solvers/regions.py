@@ -148,7 +148,7 @@ class Region:
             normal = z.sign() * free
         normal = torch.nn.functional.normalize(normal, dim=-1) * tight * gain
         diagonal: Tensor = (weight * free).sum(dim=1) * gain[:, 0].square()
-        return diagonal.diag_embed() - (weight * normal).mT @ normal
+        return torch.baddbmm(diagonal.diag_embed(), (weight * normal).mT, normal, alpha=-1)
 
 
 @dataclass(frozen=True, eq=False)

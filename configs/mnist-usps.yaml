@@ -1,0 +1,18 @@
+# A robust CNN of MNIST's central 20×20 pixels, adapted to 100 labelled USPS digits.
+# Give data.path=FOLDER and data.source.path=FOLDER, the folders of USPS and MNIST.
+# Without them they are downloaded, which needs the extra `vision`.
+experiment: mnist-usps
+data:
+  name: usps
+  train_size: 100
+  source: {name: mnist, crop: 20, source_size: 10000}
+threat: {name: linf, eps: 0.1, domain: [0, 1]}
+auxiliary: sources
+representation: {name: cnn, normalize: false}
+attack: {name: pgd, steps: 5}
+algorithm: {name: arerm, biased: true}
+baselines:
+  auxiliary: {}
+  scratch: {}
+  scratch_cnn: {algorithm: scratch}
+  finetune: {algorithm: finetune}
