@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from robust_transfer.bounds.estimators.geometry import some_rows, tensors_for
 from robust_transfer.bounds.estimators.heads import HeadClass, head_class
+from robust_transfer.bounds.hypothesis import Hypothesis, hypothesis_of
 from robust_transfer.bounds.quantities import Quantities
 from robust_transfer.contracts import Task, Unavailable
 from robust_transfer.nn import chain, is_affine
@@ -35,8 +36,17 @@ def take_apart(model: nn.Module) -> Anatomy:
     return Anatomy(nn.Sequential(*body), torch.cat([last.weight[0], bias]).detach())
 
 
+def hypothesis(known: Quantities) -> Hypothesis:
+    return hypothesis_of(known.evidence.model, known.evidence)
+
+
 def anatomy(known: Quantities) -> Anatomy:
-    return take_apart(known.evidence.model)
+    if "hypothesis" not in known.evidence.outline.facts:
+        return take_apart(known.evidence.model)
+    parts = known.shared(hypothesis)
+    if parts.top is not None:
+        raise Unavailable("a two-layer hypothesis is not linear in its weights")
+    return Anatomy(parts.features, parts.weights[0], parts.auxiliary)
 
 
 def training_inputs(known: Quantities) -> Tensor:

@@ -41,6 +41,8 @@ class Evidence:
     caveats: tuple[str, ...] = ()
     reports: dict[str, Report] = field(default_factory=dict)
     effort: Effort = field(default_factory=Effort)
+    algorithm: Any = None
+    """The configured algorithm, for settings that it does not record."""
 
     def generator(self, label: str) -> torch.Generator:
         """A random stream of its own, on the device that holds the model."""

@@ -129,6 +129,7 @@ def _record(
     on_training_rows = any(quantity.rows == "train" for quantity in inputs.values())
     if evidence.outline.sampling == "shots" and on_training_rows and INDEPENDENT in conditions:
         conditions[INDEPENDENT] = "violated"
+    arguments = {key: v if math.isfinite(v) else str(v) for key, v in value.arguments.items()}
     violated = [condition for condition, state in conditions.items() if state == "violated"]
     assumed = {condition for condition, state in conditions.items() if state == "assumed"}
     theoretical, vacuous, reason = _finite(value.theoretical), None, value.reason
@@ -158,7 +159,7 @@ def _record(
         "measurement": value.measurement and describe(value.measurement),
         "terms": {} if violated else {term: _finite(size) for term, size in value.terms.items()},
         "inputs": {key: describe(quantity) for key, quantity in inputs.items()},
-        "arguments": {} if violated else dict(value.arguments),
+        "arguments": {} if violated else arguments,
         "conditions": conditions,
         "warnings": list(evidence.caveats),
         "reason": reason,

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,17 @@ _ASKED_FOR = {
     "diversity_pool": ("diversity/nu", "diversity/eps"),
     "best_in_class": ("target/best_risk", "target/excess_risk"),
 }
+_SETTINGS = ("hypothesis", "biased", "lam")
+# No bound reads these, but they are cheap, and tell how tight the quantity on the left is.
+_BESIDE = {
+    "target/robust_complexity": ("target/clean_complexity",),
+    "linear/robust_complexity": ("linear/clean_complexity",),
+    "psat/gradient_norm": (
+        "psat/sampled_lipschitz",
+        "psat/sampled_smoothness",
+        "psat/sampled_input_smoothness",
+    ),
+}
 # Nothing about the sources changes while the target trains, so each run measures them once.
 _about_sources: WeakKeyDictionary[Learner, dict[str, Quantity]] = WeakKeyDictionary()
 
@@ -37,11 +49,20 @@ def bounds_in_training(learner: Learner, stage: Stage | SolverStage) -> dict[str
     evidence = _evidence(learner, copy.deepcopy(model).eval(), learner.job.tasks.validation, {})
     evidence = replace(
         evidence,
-        outline=replace(evidence.outline, facts={**evidence.outline.facts, "unfinished": True}),
+        outline=replace(evidence.outline, facts=_facts_so_far(learner)),
         fits={**evidence.fits, f"adapt/{stage.name}": Fitted(stage, math.nan, 0, 0.0)},
         effort=Effort(evidence.effort.sign_draws),  # estimators that retrain wait for the end
     )
     return bound_metrics(_evaluate(learner, evidence)[0])
+
+
+def _facts_so_far(learner: Learner) -> dict[str, Any]:
+    """An algorithm may record its facts only at the end, but its settings give some away."""
+    algorithm = learner.job.config.algorithm
+    facts = {key: getattr(algorithm, key) for key in _SETTINGS if hasattr(algorithm, key)}
+    if isinstance(facts.get("lam"), float):
+        facts["lam_chosen_by"] = "fixed"
+    return {**facts, **learner.ledger.facts, "unfinished": True}
 
 
 def final_bounds(
@@ -57,13 +78,16 @@ def final_bounds(
                 quantities.get(name)
             except (Unavailable, ConditionViolated) as error:
                 warnings.append(f"evaluation.{key} measured nothing: {error}.")
+    for name in (other for key in quantities.computed() for other in _BESIDE.get(key, ())):
+        with suppress(Unavailable, ConditionViolated):
+            quantities.get(name)
     computed = {name: describe(quantity) for name, quantity in quantities.computed().items()}
     (artifacts / "quantities.json").write_text(json.dumps(computed, indent=2), encoding="utf-8")
     try:
         draw_bounds(artifacts / "bounds.png", records)
     except Exception as error:  # a plugin's record may hold anything
         warnings.append(f"The figure of the bounds could not be drawn: {error!r}")
-    return records, list(dict.fromkeys(warnings))
+    return records, list(dict.fromkeys([*warnings, *quantities.failures]))
 
 
 def _evaluate(
@@ -94,6 +118,7 @@ def _evidence(
         truth=tasks.truth,
         caveats=tasks.caveats,
         reports=reports,
+        algorithm=job.config.algorithm,
         effort=Effort(
             asked.sign_draws, asked.stability_refits, asked.diversity_pool, asked.best_in_class
         ),

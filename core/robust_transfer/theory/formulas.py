@@ -106,6 +106,7 @@ def _norm_bound(*, empirical_auxiliary_risk: float, regularization: float) -> fl
 
 _EXCESS, _GAP = "excess robust risk", "robust generalisation gap"
 _COMPLEXITY = "robust complexity"
+_LOCAL = f"local {_COMPLEXITY}"
 _UNKNOWN: Validity = "unknown_constants"
 _MEAN: Mode = "expectation"
 
@@ -135,13 +136,13 @@ FORMULAS: dict[str, Formula] = {
     "mtrl_theorem_4": Formula(mtrl_smooth.theorem_4_excess_risk, _EXCESS, "as_published"),
     "mtrl_theorem_5": Formula(formulas_mtrl.theorem_5, _EXCESS, _UNKNOWN),
     "mtrl_theorem_6": Formula(
-        formulas_mtrl.local_complexity, f"source local {_COMPLEXITY}", _UNKNOWN, _MEAN
+        formulas_mtrl.local_complexity, f"source {_LOCAL}", _UNKNOWN, _MEAN
     ),
     "mtrl_theorem_7": Formula(
         formulas_mtrl.robust_complexity, f"target {_COMPLEXITY}", _UNKNOWN, _MEAN
     ),
     "mtrl_theorem_8": Formula(
-        formulas_mtrl.local_complexity, f"target local {_COMPLEXITY}", _UNKNOWN, _MEAN
+        formulas_mtrl.local_complexity, f"target {_LOCAL}", _UNKNOWN, _MEAN
     ),
     "mtrl_lipschitz_rate": Formula(
         formulas_mtrl.rate, _EXCESS, _UNKNOWN, fixed={"source_risk": None, "target_risk": None}
@@ -160,9 +161,9 @@ FORMULAS: dict[str, Formula] = {
     "htl_lambda_star": Formula(rerm.theorem_3_2_regularization, "lam*", "as_published"),
     "htl_theorem_a1": Formula(rerm_complexity.theorem_a1_gap, _GAP, "proved"),
     "htl_lemma_a3": Formula(_norm_bound, "norm of the hypothesis", "proved"),
-    "htl_theorem_a5": Formula(rerm_complexity.theorem_a5_complexity, _COMPLEXITY, "refuted", _MEAN),
+    "htl_theorem_a5": Formula(rerm_complexity.theorem_a5_complexity, _LOCAL, "refuted", _MEAN),
     "htl_theorem_a6": Formula(
-        rerm_complexity.theorem_a6_complexity, _COMPLEXITY, "as_published", _MEAN
+        rerm_complexity.theorem_a6_complexity, _LOCAL, "as_published", _MEAN
     ),
     "htl_theorem_a7": Formula(rerm.theorem_a7_gap, _GAP, "as_published"),
     "htl_lemma_b4": Formula(psat.lemma_b4_gradient_norm, "robust gradient norm", "proved", _MEAN),

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,23 @@ from robust_transfer.nn import is_affine
 
 Extremes = Callable[[Tensor], tuple[Tensor, Tensor]]
 _DIRECTIONS = 8
+
+
+class LossClass(Protocol):
+    """Models on one sample. Weights are (copies, size), and losses (copies, rows)."""
+
+    @property
+    def features(self) -> Tensor: ...
+
+    @property
+    def y(self) -> Tensor: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def losses(self, heads: Tensor) -> Tensor: ...
+
+    def clean_losses(self, heads: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,17 +87,74 @@ def head_class(
     if aim is not None:
         x, y = x.to(aim), y.to(aim) if y.is_floating_point() else y.to(aim.device)
 
-    def features_of(points: Tensor) -> Tensor:
-        ones = points.new_ones(len(points), 1)
-        offset = 0 * ones if auxiliary is None else auxiliary(points).reshape(-1, 1)
-        return torch.cat([body(points).flatten(1), ones, offset], dim=1)
-
+    features_of = partial(_features, body, auxiliary)
     with torch.no_grad():
         features = features_of(x)
     affine = is_affine(body) and (auxiliary is None or is_affine(auxiliary))
     exact = _exact(features_of, features, threat, x) if affine else None
     extremes = exact or _searched(features_of, features, threat, x, generator, aim)
     return HeadClass(features, extremes, y, Scoring(task.kind, loss), exact is not None)
+
+
+def _features(body: nn.Module, auxiliary: nn.Module | None, points: Tensor) -> Tensor:
+    ones = points.new_ones(len(points), 1)
+    offset = 0 * ones if auxiliary is None else auxiliary(points).reshape(-1, 1)
+    return torch.cat([body(points).flatten(1), ones, offset], dim=1)
+
+
+@dataclass(frozen=True, eq=False)
+class TwoLayerClass:
+    """The predictors top · relu(W (body(x), 1)) + auxiliary(x), with W flattened.
+
+    The worst case is over two attack points for each row, found once, and so errs down.
+    """
+
+    features: Tensor
+    """(rows, points, k + 2). The first point is the clean one."""
+    top: Tensor
+    y: Tensor
+    scoring: Scoring
+
+    @property
+    def size(self) -> int:
+        return len(self.top) * (self.features.shape[2] - 1)
+
+    def losses(self, heads: Tensor) -> Tensor:
+        return self._at_points(heads).amax(dim=2)
+
+    def clean_losses(self, heads: Tensor) -> Tensor:
+        return self._at_points(heads)[..., 0]
+
+    def _at_points(self, heads: Tensor) -> Tensor:
+        matrices = heads.view(len(heads), len(self.top), -1)
+        hidden = torch.einsum("cwk,rpk->crpw", matrices, self.features[..., :-1])
+        outputs = hidden.relu() @ self.top + self.features[..., -1]
+        labels = self.y[:, None].expand_as(outputs)
+        return self.scoring.losses(outputs.reshape(-1, 1), labels.flatten()).view_as(outputs)
+
+
+def two_layer_class(
+    *,
+    body: nn.Module,
+    top: Tensor,
+    aim: Tensor,
+    task: Task,
+    threat: Threat,
+    loss: Loss,
+    generator: torch.Generator,
+    auxiliary: nn.Module | None = None,
+) -> TwoLayerClass:
+    """The attack points are those that move the output of the network `aim` (width, k + 1) most."""
+    x, y = task.inputs().to(aim), task.y.to(aim if task.classes is None else aim.device)
+
+    def output(sign: int, points: Tensor) -> Tensor:
+        features = _features(body, auxiliary, points)
+        return sign * ((features[:, :-1] @ aim.T).relu() @ top + features[:, -1])
+
+    ends = [worst_points(partial(output, sign), threat, x, generator, 4)[0] for sign in (1, -1)]
+    with torch.no_grad():
+        features = torch.stack([_features(body, auxiliary, points) for points in (x, *ends)], dim=1)
+    return TwoLayerClass(features, top, y, Scoring(task.kind, loss))
 
 
 def _exact(

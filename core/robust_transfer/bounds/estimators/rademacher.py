@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer.bounds.estimators.estimate import Estimate, mean_of
-from robust_transfer.bounds.estimators.heads import HeadClass, within
+from robust_transfer.bounds.estimators.heads import LossClass, within
 from robust_transfer.theory.linear_complexity import robust_linear_supremum
 
 
@@ -50,7 +50,7 @@ def margin_complexity(
 
 
 def head_complexity(
-    heads: HeadClass,
+    heads: LossClass,
     *,
     norm_limit: float,
     generator: torch.Generator,

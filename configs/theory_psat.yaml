@@ -1,0 +1,10 @@
+# PSAT under a strong penalty: Lemmas B.4 and 4.1 and Theorems 2.1 and 4.2, with refits. Offline.
+experiment: theory
+data: {name: synthetic, dimension: 10, features: 1, sources: 1, source_size: 60, train_size: 100}
+threat: {name: l2, eps: 0.01}
+auxiliary: sources
+representation: identity
+loss: logistic
+algorithm: {name: psat, lam: 2.5, step_constant: 0.5, with_replacement: true}
+evaluation: {stability_refits: 8}
+baselines: {}
