@@ -1,0 +1,47 @@
+"""The adversarial Rademacher margin bound for linear models, from their training rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from robust_transfer.contracts import BoundValue, Quantity, RunOutline
+from robust_transfer.nn import is_affine
+from robust_transfer_plugins.bounds.training_rows import MEASURED, conditions_of, guarantee
+from robust_transfer_plugins.representations.linear import Identity, LinearSubspace
+
+_ARGUMENTS = {
+    "ramp_risk": "margin/ramp_risk",
+    "complexity": "margin/complexity",
+    "margin_scale": "margin/scale",
+    "samples": "train/rows",
+    "choices": "margin/choices",
+}
+
+
+@dataclass(frozen=True)
+class Margin:
+    """The robust error of a linear classifier, by how far it lies from the transferred weights."""
+
+    needs = ("fixed/threat", "margin/linear", *_ARGUMENTS.values())
+    measures = (MEASURED,)
+
+    def applies(self, run: RunOutline) -> bool:
+        setup = run.setup
+        return (
+            run.kind == "binary"
+            and hasattr(setup.threat, "ball")
+            and isinstance(setup.representation, Identity | LinearSubspace)
+            and run.facts.get("hypothesis", "linear") == "linear"
+            and all(model.body is None or is_affine(model.body) for model in setup.auxiliary)
+        )
+
+    def evaluate(self, quantities: Mapping[str, Quantity], run: RunOutline) -> BoundValue:
+        holds = {
+            **conditions_of(quantities, run),
+            "two classes": run.kind == "binary",
+            "linear model": bool(quantities["margin/linear"].value),
+            "threat within a norm ball": hasattr(run.setup.threat, "ball"),
+        }
+        return guarantee("margin", _ARGUMENTS, holds, quantities, run)
+
+
+OFFERS = {"margin": Margin}
