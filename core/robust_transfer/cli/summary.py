@@ -1,7 +1,7 @@
 """The closing table of a run, written for someone who has not seen one before."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -34,15 +34,17 @@ def print_result(result: Result) -> None:
     )
     if 1 < len(details["recall"]) <= _MAX_CLASSES:
         console.print(_recall(details["recall"]))
+    if details.get("curve"):
+        console.print(_curve(details["curve"]))
     console.print(_bracket(result.metrics, details) + "\n")
     print_bounds(console, result.bounds)
     console.print(f"Run {result.run_id}. To see it, start `robust-transfer ui` and open")
     console.print(details["link"], soft_wrap=True)
 
 
-def _blank_table(title: str, *extra: str) -> Table:
+def _blank_table(title: str, *extra: str, levels: Sequence[str] = _LEVELS) -> Table:
     table = Table(title, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption=" ")
-    for name in (*extra, *_LEVELS):
+    for name in (*extra, *levels):
         table.add_column(name, justify="right")
     return table
 
@@ -69,6 +71,15 @@ def _recall(recall: Mapping[str, Mapping[str, Any]]) -> Table:
     for name, figures in recall.items():
         table.add_row(
             name, f"{figures['rows']:,}", *(_cell(figures[level], True) for level in _LEVELS)
+        )
+    return table
+
+
+def _curve(points: Sequence[Mapping[str, Any]]) -> Table:
+    table = _blank_table("Test error at eps", levels=_LEVELS[1:])
+    for point in points:
+        table.add_row(
+            f"{point['eps']:.4g}", *(_cell(point[f"{level}_error"], True) for level in _LEVELS[1:])
         )
     return table
 

@@ -14,6 +14,8 @@ class EvaluationConfig:
     """The chance that a guarantee is allowed to fail."""
     tolerance: float | None = None
     """In regression, a miss by more than this, in the label's units, is an error."""
+    curve: tuple[float, ...] | bool = False
+    """Other values of eps at which to measure the test errors. True: from 0 to twice eps."""
     batch_size: int = 256
     source_rows: int = 2048
     """The most rows, over all sources, that the `source/...` metrics are measured on."""

@@ -2,7 +2,6 @@
 
 from robust_transfer.evaluation.api import evaluate
 from robust_transfer.evaluation.assess import Plan, assess
-from robust_transfer.evaluation.curve import assess_with_curve
 from robust_transfer.evaluation.report import Report
 
-__all__ = ["Plan", "Report", "assess", "assess_with_curve", "evaluate"]
+__all__ = ["Plan", "Report", "assess", "evaluate"]

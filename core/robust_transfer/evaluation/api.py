@@ -13,7 +13,6 @@ from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Attack, Certifier, Loss, Task, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.evaluation.assess import Plan, assess
-from robust_transfer.evaluation.curve import assess_with_curve
 from robust_transfer.evaluation.report import Report
 from robust_transfer.evaluation.subject import outputs_of, placement
 from robust_transfer.randomness import isolated
@@ -63,6 +62,7 @@ def evaluate(
         tolerance,
         batch_size,
         seed,
+        curve=convert(curve, tuple[float, ...] | bool, "curve"),
     )
     kinds = getattr(plan.loss, "kinds", None)
     require(
@@ -70,10 +70,7 @@ def evaluate(
     )
     if hasattr(plan.threat, "check"):
         plan.threat.check(task.inputs())
-    if curve is False or curve is None:
-        return assess(model, task, plan)
-    sizes: Any = True if curve is True else convert(curve, tuple[float, ...], "curve")
-    return assess_with_curve(model, task, plan, sizes)
+    return assess(model, task, plan)
 
 
 def _tensor(values: Any, name: str) -> Tensor:

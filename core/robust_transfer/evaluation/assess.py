@@ -1,16 +1,17 @@
 """One evaluation: clean outputs, then certificates, then attacks, each checking the other."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.attacking import at_rest
 from robust_transfer.contracts import Attack, Certifier, Loss, Scoring, Task, Threat
+from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.evaluation.diagnostics import diagnose, is_random
 from robust_transfer.evaluation.proofs import audit, prove, usable
-from robust_transfer.evaluation.report import Report
+from robust_transfer.evaluation.report import CurvePoint, Report
 from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject
 from robust_transfer.randomness import isolated
@@ -31,20 +32,36 @@ class Plan:
     seed: int = 0
     seek_errors: bool = True
     """False skips the search for errors: only the search for a high loss runs."""
+    curve: Sequence[float] | bool = False
+    """Other values of eps at which to measure the errors. True: from 0 to twice the threat's."""
 
 
-def assess(model: nn.Module, task: Task, plan: Plan, known: Tensor | None = None) -> Report:
-    """Evaluate the model on the task. The model and the global random state stay as they were.
-
-    `known` holds an input for each row from an earlier search, used where the threat allows it.
-    """
+def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
+    """Evaluate the model on the task. The model and the global random state stay as they were."""
     with torch.inference_mode(False), isolated(plan.seed, "assess"), at_rest(model):
         tolerance = plan.tolerance if task.kind == "regression" else None
         scoring = Scoring(task.kind, plan.loss, tolerance)
-        return _assess(Subject(model, task, plan.threat, scoring, plan.batch_size), plan, known)
+        subject = Subject(model, task, plan.threat, scoring, plan.batch_size)
+        return _with_curve(subject, plan) if plan.curve else _assess(subject, plan, None)
+
+
+def _with_curve(subject: Subject, plan: Plan) -> Report:
+    """Each size starts from the inputs found for the one before, so that errors never fall."""
+    own, threats = threats_by_size(plan.threat, plan.curve, subject.scoring)
+    errors_only = replace(subject, scoring=replace(subject.scoring, loss=None))
+    points, known = [], None
+    for size, threat in threats.items():
+        if size == own:
+            report = headline = _assess(subject, plan, known)
+        else:
+            report = _assess(replace(errors_only, threat=threat), plan, known)
+        points.append(CurvePoint(size, report.attacked_error, report.certified_error))
+        known = report.adversarial
+    return replace(headline, curve=tuple(points))
 
 
 def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
+    """`known` holds inputs from an earlier search, used where the threat allows them."""
     scoring = subject.scoring
     clean = subject.clean_outputs()
     random = is_random(subject, clean)  # a proof about one draw says nothing of the next

@@ -6,8 +6,9 @@ import torch
 
 from robust_transfer.attacking import check_attack
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import AttackSetting, Enclosed, Setup, Task, Tasks, Training
+from robust_transfer.contracts import AttackSetting, Enclosed, Scoring, Setup, Task, Tasks, Training
 from robust_transfer.errors import InputError, PluginError, require
+from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.nn import is_affine, unknown_layers
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import Registry
@@ -79,6 +80,8 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
         config.evaluation.tolerance is None or target.kind == "regression",
         f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
     )
+    if curve := config.evaluation.curve:
+        threats_by_size(threat, curve, Scoring(target.kind, None, config.evaluation.tolerance))
     on_gpu = config.trainer.accelerator in ("gpu", "cuda")
     if on_gpu or (config.trainer.accelerator == "auto" and torch.cuda.is_available()):
         found = torch.cuda.device_count()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +30,14 @@ def findings(
     """`assessor` evaluates the target's training rows, then its test rows."""
     job, ledger, start = learner.job, learner.ledger, time.perf_counter()
     tasks, device = job.tasks, learner.world.device
-    splits = {"train": tasks.train, "test": tasks.test}
     reports = {
-        name: assessor(model.to(device), task, plan_of(job)) for name, task in splits.items()
+        "train": assessor(model.to(device), tasks.train, plan_of(job)),
+        "test": assessor(model.to(device), tasks.test, held_out_plan(job)),
     }
     metrics = split_metrics("train", reports["train"], tasks.train, model)
     metrics |= held_out_metrics(job, reports["test"], model)
     metrics |= source_metrics(job, ledger.fits, device)
-    draw_examples(
-        artifacts / "examples.png",
-        tasks.test,
-        reports["test"],
-        describe_threat(job.config.threat, job.registry),
-    )
-    write_outcomes(artifacts / "rows.csv", tasks.test, reports["test"])
+    write_held_out(artifacts, job, reports["test"])
     for path, fitted in ledger.fits.items():
         metrics[f"time/{fitted.stage.name}"] = fitted.seconds
         if path.startswith("adapt/"):
@@ -56,6 +50,16 @@ def findings(
     warnings = [*job.warnings, *ledger.warnings, *reports["test"].warnings, *failures]
     details = {**held_out_details(job, reports["test"]), "facts": ledger.facts}
     return Result(run_id, metrics, bounds, {}, list(dict.fromkeys(warnings)), details)
+
+
+def held_out_plan(job: Job) -> Plan:
+    return replace(plan_of(job), curve=job.config.evaluation.curve)
+
+
+def write_held_out(artifacts: Path, job: Job, report: Report) -> None:
+    threat = describe_threat(job.config.threat, job.registry)
+    draw_examples(artifacts / "examples.png", job.tasks.test, report, threat)
+    write_outcomes(artifacts / "rows.csv", job.tasks.test, report)
 
 
 def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, float]:
@@ -82,6 +86,9 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "tolerance": job.config.evaluation.tolerance,
         "caveats": list(tasks.caveats),
         "attacks": [asdict(record) for record in report.attacks],
+        "loss_attacks": [asdict(record) for record in report.loss_attacks],
         "certifiers": list(report.certifiers),
+        "diagnostics": list(report.diagnostics),
+        "curve": [asdict(point) for point in report.curve],
         "recall": class_recall(report, tasks.test),
     }

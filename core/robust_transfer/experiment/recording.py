@@ -1,8 +1,10 @@
-"""What a run writes to the store about itself before it trains."""
+"""What a run writes to the store about itself: its inputs, and how it was evaluated."""
 
 import json
 import shutil
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.contracts import Threat
@@ -59,3 +61,19 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
             (run.artifacts / "plugins").mkdir(exist_ok=True)
             shutil.copy(owner.path, run.artifacts / "plugins")
     run.flush()
+
+
+def record_evaluation(run: "TrackedRun", details: Mapping[str, Any]) -> None:
+    """From a result's details: the diagnostics, each attack's tally, and the curve."""
+    names = [record["name"] for record in details["attacks"]]
+    run.set_tags({"attacks": names, "certifiers": details["certifiers"]})
+    run.set_tags({f"diagnostic.{code}": "true" for code in details["diagnostics"]})
+    for search in ("attacks", "loss_attacks"):
+        seen: Counter[str] = Counter()
+        for record in details[search]:
+            name = record["name"]
+            seen[name] += 1
+            label = name if seen[name] == 1 else f"{name}.{seen[name]}"
+            run.log_metrics({f"{search}/{label}/{k}": v for k, v in record.items() if k != "name"})
+    for step, point in enumerate(details["curve"]):
+        run.log_metrics({f"eps_curve/{k}": v for k, v in point.items() if v is not None}, step)

@@ -18,7 +18,7 @@ from robust_transfer.experiment.orders import ORDER, read_order, write_order
 from robust_transfer.experiment.prepare import Job, prepare
 from robust_transfer.experiment.progress import Progress, showing
 from robust_transfer.experiment.ranks import check_ranks, on_rank_zero, ranks
-from robust_transfer.experiment.recording import record_inputs, run_name
+from robust_transfer.experiment.recording import record_evaluation, record_inputs, run_name
 from robust_transfer.experiment.result import Result
 from robust_transfer.experiment.saving import store_model
 from robust_transfer.experiment.shards import assess_on_all
@@ -242,11 +242,6 @@ def _publish(tracked: "TrackedRun", result: Result, bound_step: int) -> None:
     bounds = {key: value for key, value in result.metrics.items() if key.startswith("bound/")}
     tracked.log_metrics(bounds, bound_step)
     tracked.log_metrics({k: value for k, value in result.metrics.items() if k not in bounds})
-    tracked.set_tags(
-        {
-            "attacks": [record["name"] for record in result.details["attacks"]],
-            "certifiers": result.details["certifiers"],
-        }
-    )
+    record_evaluation(tracked, result.details)
     if result.warnings:
         tracked.set_tags({"warnings": "\n".join(result.warnings)})
