@@ -22,6 +22,8 @@ def print_result(result: Result) -> None:
         f"{details['test_rows']:,} test rows, {details['sources']} source tasks.\n"
         f"Threat: {details['threat']}.\n"
     )
+    if origin := details.get("evaluation_of"):
+        console.print(f"The model is that of run {origin}.\n")
     if "target/test/clean_error" in result.metrics:
         within = f" (a miss by more than {details['tolerance']:g})" if details["tolerance"] else ""
         console.print(_table(result, "error", f"Test error{within}"))

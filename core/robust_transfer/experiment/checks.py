@@ -5,6 +5,7 @@ from dataclasses import fields, is_dataclass
 import torch
 
 from robust_transfer.attacking import check_attack
+from robust_transfer.config.runtime import TrainerConfig
 from robust_transfer.config.schema import Config
 from robust_transfer.contracts import AttackSetting, Enclosed, Scoring, Setup, Task, Tasks, Training
 from robust_transfer.errors import InputError, PluginError, require
@@ -66,35 +67,19 @@ def check_tasks(tasks: Tasks, name: str) -> None:
 def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) -> list[str]:
     """Raise InputError for what cannot work, and return warnings for what is merely doubtful."""
     threat, target = config.threat, tasks.train
-    if hasattr(threat, "check"):
-        for task in {id(task.x): task for task in every_task(tasks)}.values():
-            extremes = torch.stack(task.x.aminmax(dim=0))
-            threat.check(Task(task.name, extremes, task.y[:2], None).inputs())
     for task in [target, *tasks.sources]:
         require(
             task.kind in getattr(config.loss, "kinds", [task.kind]),
             f"The loss {registry.name_of(config.loss)!r} does not suit "
             f"the {task.kind} task {task.name!r}.",
         )
-    require(
-        config.evaluation.tolerance is None or target.kind == "regression",
-        f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
-    )
-    if curve := config.evaluation.curve:
-        threats_by_size(threat, curve, Scoring(target.kind, None, config.evaluation.tolerance))
-    on_gpu = config.trainer.accelerator in ("gpu", "cuda")
-    if on_gpu or (config.trainer.accelerator == "auto" and torch.cuda.is_available()):
-        found = torch.cuda.device_count()
-        require(
-            config.trainer.devices <= found,
-            f"trainer needs {config.trainer.devices} GPU(s), but {found} were found.",
-        )
+    check_device(config.trainer)
     if hasattr(config.algorithm, "check"):
         config.algorithm.check(tasks.sources, target, setup)
 
     with isolated(0):
         body = config.representation.build(target.shape)
-    warnings = []
+    warnings = check_evaluation(config, tasks, registry, is_affine(body))
     objectives = _objectives(config.algorithm)
     if "certified" in objectives:
         require(
@@ -114,10 +99,36 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
         if objectives - {"standard", "certified"} or not objectives:
             setting = AttackSetting(threat, kind, is_affine(body))
             warnings += check_attack(config.attack, registry.name_of(config.attack), setting)
+    return warnings
+
+
+def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: bool) -> list[str]:
+    """The part of `check_job` that does not concern training."""
+    threat, target, warnings = config.threat, tasks.train, []
+    if hasattr(threat, "check"):
+        for task in {id(task.x): task for task in every_task(tasks)}.values():
+            extremes = torch.stack(task.x.aminmax(dim=0))
+            threat.check(Task(task.name, extremes, task.y[:2], None).inputs())
+    require(
+        config.evaluation.tolerance is None or target.kind == "regression",
+        f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
+    )
+    if curve := config.evaluation.curve:
+        threats_by_size(threat, curve, Scoring(target.kind, None, config.evaluation.tolerance))
     for attack in config.evaluation.attacks:
-        setting = AttackSetting(threat, target.kind, is_affine(body), seeks_errors=True)
+        setting = AttackSetting(threat, target.kind, linear, seeks_errors=True)
         warnings += check_attack(attack, registry.name_of(attack), setting)
     return warnings
+
+
+def check_device(trainer: TrainerConfig) -> None:
+    on_gpu = trainer.accelerator in ("gpu", "cuda")
+    if on_gpu or (trainer.accelerator == "auto" and torch.cuda.is_available()):
+        found = torch.cuda.device_count()
+        require(
+            trainer.devices <= found,
+            f"trainer needs {trainer.devices} GPU(s), but {found} were found.",
+        )
 
 
 def _objectives(algorithm: object) -> set[str]:

@@ -56,14 +56,14 @@ def prepare(
 
 
 def prepare_layer(layer: Layer, registry: Registry) -> Job:
-    job = _job(layer, registry, _load_tasks(layer, registry))
+    job = _job(layer, registry, load_tasks(layer, registry))
     baselines = {
         label: _baseline(job, label, changes) for label, changes in _baseline_layers(job).items()
     }
     return replace(job, baselines=baselines)
 
 
-def _load_tasks(layer: Layer, registry: Registry) -> Tasks:
+def load_tasks(layer: Layer, registry: Registry) -> Tasks:
     values, convert = layer.resolved(), Converter(registry, layer.folders).convert
     check_keys(values, [f.name for f in fields(Config)])
     for key in ("data", "threat"):
@@ -211,7 +211,7 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
         layer, tasks = _inherited(job, changes).under(changes), job.tasks
         layer = layer.under(Layer({"baselines": {}}))
         if "data" in changes.values:
-            tasks = _load_tasks(layer, job.registry)
+            tasks = load_tasks(layer, job.registry)
             require(
                 fingerprint([tasks.train, tasks.test])
                 == fingerprint([job.tasks.train, job.tasks.test]),

@@ -1,4 +1,4 @@
-"""What a run writes to the store about itself: its inputs, and how it was evaluated."""
+"""What a run writes to the store about itself: its inputs, and then its result."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from robust_transfer.config.convert import to_yaml
+from robust_transfer.config.convert import Converter, dump, to_yaml
 from robust_transfer.contracts import Threat
 from robust_transfer.experiment.checks import every_task
 from robust_transfer.experiment.prepare import Job
@@ -17,6 +17,8 @@ from robust_transfer.experiment.provenance import (
     fingerprint,
     resolved_config,
 )
+from robust_transfer.experiment.result import Result
+from robust_transfer.files import write_atomically
 from robust_transfer.registry import Registry
 
 if TYPE_CHECKING:
@@ -52,8 +54,12 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
     )
     run.set_tags({"format": FORMAT})
     (run.artifacts / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    # The config's threat has the data's deviations folded in, which no override could undo.
+    converter = Converter(job.registry, job.layer.folders)
+    threat = dump(converter.convert(job.layer.resolved()["threat"], Threat, "threat"), job.registry)
+    inputs = {"fingerprints": data, "threat": threat, "caveats": job.tasks.caveats}
     (run.artifacts / "provenance.json").write_text(
-        json.dumps({**code, "fingerprints": data}, indent=2), encoding="utf-8"
+        json.dumps({**code, **inputs}, indent=2), encoding="utf-8"
     )
     for owner in job.registry.owners:
         if owner.path:
@@ -63,7 +69,17 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
     run.flush()
 
 
-def record_evaluation(run: "TrackedRun", details: Mapping[str, Any]) -> None:
+def publish(tracked: "TrackedRun", result: Result, bound_step: int = 0) -> None:
+    write_atomically(tracked.artifacts / "result.json", result.to_json())
+    bounds = {key: value for key, value in result.metrics.items() if key.startswith("bound/")}
+    tracked.log_metrics(bounds, bound_step)
+    tracked.log_metrics({k: value for k, value in result.metrics.items() if k not in bounds})
+    _record_evaluation(tracked, result.details)
+    if result.warnings:
+        tracked.set_tags({"warnings": "\n".join(result.warnings)})
+
+
+def _record_evaluation(run: "TrackedRun", details: Mapping[str, Any]) -> None:
     """From a result's details: the diagnostics, each attack's tally, and the curve."""
     names = [record["name"] for record in details["attacks"]]
     run.set_tags({"attacks": names, "certifiers": details["certifiers"]})

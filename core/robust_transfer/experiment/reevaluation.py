@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +70,8 @@ def reevaluate(
 ) -> Result:
     """Evaluate a run's model again on the same rows. The new run holds a copy of the model."""
     changes = _changes(overrides)
-    given = changes.resolved().get("tracking") or {}
+    own = (change for change in changes if "tracking" in change.values)
+    given = reduce(Layer.under, own, Layer()).resolved().get("tracking") or {}
     tracking: TrackingConfig = Converter(Registry()).convert(given, TrackingConfig, "tracking")
     from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
 
@@ -84,15 +86,18 @@ def reevaluate(
         name = tracking.run_name or f"evaluation of {run_name(job, tags.get('baseline'))}"
         for warning in job.warnings:
             _log.warning("%s", warning)
-        with interruptible(), showing(progress) as shown:
-            with ending(tracked := store.start(job.config.experiment, name, links)):
-                record_inputs(tracked, job)
-                copy = shutil.copytree(folder, tracked.artifacts / "model")
-                amend_description(copy, describe_evaluation(job))
-                shown.show("attacking and certifying")
-                result = _measure(tracked.id, job, model, tracked.artifacts)
-                result = replace(result, details={**result.details, **links, "link": tracked.link})
-                publish(tracked, result)
+        with (
+            interruptible(),
+            showing(progress) as shown,
+            ending(tracked := store.start(job.config.experiment, name, links)),
+        ):
+            record_inputs(tracked, job)
+            copy = shutil.copytree(folder, tracked.artifacts / "model")
+            amend_description(copy, describe_evaluation(job))
+            shown.show("attacking and certifying")
+            result = _measure(tracked.id, job, model, tracked.artifacts)
+            result = replace(result, details={**result.details, **links, "link": tracked.link})
+            publish(tracked, result)
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result
@@ -123,9 +128,7 @@ def _job(
     require_format(provenance.get("format"), FORMAT, f"The run {run_id}")
     with store.artifact(run_id, "config.yaml") as file:
         values = {**read(file).values, "threat": provenance["threat"], "tracking": {}}
-    layer = Layer.of(values).under(Layer(_UNUSED))
-    for change in changes:
-        layer = layer.under(change)
+    layer = reduce(Layer.under, [Layer.of(values), Layer(_UNUSED), *changes])
     registry = recorded_registry(provenance["plugin_files"], plugins)
     config: Config = Converter(registry, layer.folders).build(Config, layer.resolved(), "")
     tasks = load_tasks(layer, registry)

@@ -18,12 +18,11 @@ from robust_transfer.experiment.orders import ORDER, read_order, write_order
 from robust_transfer.experiment.prepare import Job, prepare
 from robust_transfer.experiment.progress import Progress, showing
 from robust_transfer.experiment.ranks import check_ranks, on_rank_zero, ranks
-from robust_transfer.experiment.recording import record_evaluation, record_inputs, run_name
+from robust_transfer.experiment.recording import publish, record_inputs, run_name
 from robust_transfer.experiment.result import Result
 from robust_transfer.experiment.saving import store_model
 from robust_transfer.experiment.shards import assess_on_all
 from robust_transfer.experiment.theory import bounds_in_training
-from robust_transfer.files import write_atomically
 from robust_transfer.tracking.location import redact
 from robust_transfer.training.crew import Crew, World
 from robust_transfer.training.fitter import Ledger
@@ -144,7 +143,7 @@ def execute(
             progress.say(f"run {tracked.id} (if it stops: run --resume {tracked.id})")
         nested = _nested_runs(store, tracked.id) if earlier else {}
         result, step = _train_and_measure(job, world, tracked, progress, label, cache)
-        _publish(tracked, result, step)  # safe before any baseline can fail
+        publish(tracked, result, step)  # safe before any baseline can fail
 
         def baseline(name: str) -> Result:
             run_id, status = nested.get(name, (None, None))
@@ -159,7 +158,7 @@ def execute(
             )
 
         result = _with_baselines(job, result, baseline)
-        _publish(tracked, result, step)
+        publish(tracked, result, step)
     return result
 
 
@@ -235,13 +234,3 @@ def _with_baselines(job: Job, result: Result, baseline: Callable[[str], Result])
         baselines={k: {"run_id": r.run_id, "metrics": r.metrics} for k, r in done.items()},
         warnings=[*result.warnings, *failures, *warnings],
     )
-
-
-def _publish(tracked: "TrackedRun", result: Result, bound_step: int) -> None:
-    write_atomically(tracked.artifacts / "result.json", result.to_json())
-    bounds = {key: value for key, value in result.metrics.items() if key.startswith("bound/")}
-    tracked.log_metrics(bounds, bound_step)
-    tracked.log_metrics({k: value for k, value in result.metrics.items() if k not in bounds})
-    record_evaluation(tracked, result.details)
-    if result.warnings:
-        tracked.set_tags({"warnings": "\n".join(result.warnings)})

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,11 +21,18 @@ def store_model(folder: Path, job: Job, model: nn.Module) -> None:
         "classes": job.tasks.train.classes,
         "dataset": job.registry.name_of(job.config.data),
         "inputs": asdict(job.tasks.described_inputs),
-        "threat": dump(job.config.threat, job.registry),
-        "certifiers": dump(job.config.evaluation.certifiers, job.registry),
-        "plugin_files": code_versions(job.registry)["plugin_files"],
+        **describe_evaluation(job),
     }
     save_model(folder, model, description)
     seen = digests([*job.tasks.sources, job.tasks.train])
     save_digests(folder, torch.cat([seen, job.library.seen]))
     describe_as_mlflow_model(folder)
+
+
+def describe_evaluation(job: Job) -> dict[str, Any]:
+    """What `predict` needs in order to certify as the run did."""
+    return {
+        "threat": dump(job.config.threat, job.registry),
+        "certifiers": dump(job.config.evaluation.certifiers, job.registry),
+        "plugin_files": code_versions(job.registry)["plugin_files"],
+    }

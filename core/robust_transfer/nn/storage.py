@@ -31,6 +31,11 @@ def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -
     (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
 
 
+def amend_description(folder: Path, changes: Mapping[str, Any]) -> None:
+    document = {**read_description(folder), **changes}
+    (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
 def _with_fewest_recipes(model: nn.Module) -> nn.Module:
     """Open each opaque part whose own parts can all be stored."""
     if isinstance(model, Opaque):
