@@ -65,6 +65,7 @@ def prepare_layer(layer: Layer, registry: Registry) -> Job:
 
 def load_tasks(layer: Layer, registry: Registry) -> Tasks:
     values, convert = layer.resolved(), Converter(registry, layer.folders).convert
+    require("study" not in values, "This config is a study: give it to `robust-transfer study`.")
     check_keys(values, [f.name for f in fields(Config)])
     for key in ("data", "threat"):
         require(

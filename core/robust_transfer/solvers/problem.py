@@ -37,9 +37,9 @@ class Problem:
     offset: Tensor | None = None
     """(R, outputs, d + 1)."""
     mixing: Tensor | None = None
-    """(1, q, d + 1). None: the identity."""
+    """(R, q, d + 1). None: the identity."""
     auxiliary: Tensor | None = None
-    """(1, k, outputs, d + 1)."""
+    """(R, k, outputs, d + 1)."""
     limit: Tensor | None = None
     """(R, p): keeps ‖limit · v‖ ≤ 1. Its entries are zero, or all one number."""
     threshold: float = 1.0
@@ -61,7 +61,7 @@ class Problem:
     @cached_property
     def replicates(self) -> int:
         parts = (self.region.centre, self.region.radii, self.y, self.ridges, self.lasso)
-        others = (self.row_weights, self.offset, self.limit)
+        others = (self.row_weights, self.offset, self.mixing, self.auxiliary, self.limit)
         return max(len(part) for part in (*parts, *others) if part is not None)
 
     @property
@@ -112,17 +112,20 @@ class Problem:
         size = self.outputs * self.head_size
         matrix = v[:, :size].view(len(v), self.outputs, self.head_size)
         if self.mixing is not None:
-            matrix = matrix @ self.mixing[0]
+            matrix = matrix @ self.mixing
         if self.auxiliary is not None:
-            matrix = matrix + (v[:, size:] @ self.auxiliary[0].flatten(1)).view_as(matrix)
+            matrix = matrix + (v[:, None, size:] @ self.auxiliary.flatten(2)).view_as(matrix)
         return matrix if self.offset is None else matrix + self.offset
 
     def pulled_back(self, gradient: Tensor) -> Tensor:
-        """A gradient in the affine map (..., outputs, d + 1), as a gradient in v (..., p)."""
-        head = (gradient if self.mixing is None else gradient @ self.mixing[0].T).flatten(-2)
+        """A gradient in the affine map (R, ..., outputs, d + 1), as one in v (R, ..., p)."""
+        head = gradient if self.mixing is None else gradient.flatten(1, -2) @ self.mixing.mT
+        head = head.reshape(*gradient.shape[:-2], self.outputs * self.head_size)
         if self.auxiliary is None:
             return head
-        return torch.cat([head, gradient.flatten(-2) @ self.auxiliary[0].flatten(1).T], dim=-1)
+        maps = self.auxiliary.flatten(2)
+        beta = gradient.reshape(len(gradient), -1, maps.shape[2]) @ maps.mT
+        return torch.cat([head, beta.view(*head.shape[:-1], -1)], dim=-1)
 
     def at_centres(self, v: Tensor) -> tuple[Tensor, Tensor]:
         """The table of slopes (R, P, d), and the adverse scores (R, n, J) with no attack."""

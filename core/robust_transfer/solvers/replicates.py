@@ -1,11 +1,35 @@
-"""Taking and replacing some of the replicates of a dataclass of tensors."""
+"""Stacking, taking and replacing the replicates of a dataclass of tensors."""
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+
+def outline(value: Any) -> Any:
+    """All but the numbers in its tensors. Values with equal outlines can be stacked."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if getattr(value, "replicated", False):
+        return type(value), *(outline(getattr(value, f.name)) for f in fields(value))
+    return value
+
+
+def stack(values: Sequence[T]) -> T:
+    """Values of one replicate each, and of one outline, as a single value."""
+    parts: Any = values
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts))  # type: ignore[return-value]
+    if getattr(first, "replicated", False):
+        names = [f.name for f in fields(first)]
+        whole: T = replace(first, **{n: stack([getattr(p, n) for p in parts]) for n in names})
+        return whole
+    return values[0]
 
 
 def take(value: T, rows: Tensor) -> T:

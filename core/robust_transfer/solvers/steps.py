@@ -173,7 +173,7 @@ def _axes(problem: Problem) -> Tensor:
         centre[:, :: -(-centre.shape[1] // _SURVEYED_ROWS)], (0, 1), value=1.0
     )
     if problem.mixing is not None:
-        rows = rows @ problem.mixing[0].T
+        rows = rows @ problem.mixing.mT
     _, sizes, axes = torch.linalg.svd(rows / rows.shape[1] ** 0.5, full_matrices=False)
     scaled: Tensor = sizes[..., None] * axes
     return scaled

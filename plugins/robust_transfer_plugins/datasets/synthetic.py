@@ -1,5 +1,6 @@
 """Tasks that share a known linear representation."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +11,18 @@ from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.errors import require
 from robust_transfer_plugins.datasets.arrays import Arrays
 
+# The midpoint rule over ±8 deviations, with nodes crowded at zero, where a density may jump.
+_STEPS = (torch.arange(2000, dtype=torch.float64) - 999.5) * 0.0058
+_NODES = 0.05 * _STEPS.sinh()
+_NORMAL = (_STEPS.cosh().log() - _NODES.square() / 2).softmax(dim=0)
+
 
 @dataclass(frozen=True, eq=False)
 class LinearTruth:
-    """x ~ N(0, I / d), and a task's signal is √d · head @ basis @ x, a standard normal."""
+    """x ~ N(0, I / d), and a task's signal is √d · head @ basis @ x, a standard normal.
+
+    With a margin, each row then moves along its task's direction, away from the boundary.
+    """
 
     basis: Tensor
     """(k, d), with orthonormal rows."""
@@ -29,11 +38,31 @@ class LinearTruth:
         z = torch.randn(rows, settings.dimension, generator=generator)
         signal = z @ self.basis.T @ head.T
         noisy = signal + settings.noise * torch.randn(signal.shape, generator=generator)
+        if settings.margin:
+            z += settings.margin * (2.0 * (noisy > 0) - 1) @ head @ self.basis
         x = z / settings.dimension**0.5
         if settings.kind == "regression":
             return Task(name, x, noisy[:, 0], None)
         y = (noisy[:, 0] > 0).long() if settings.kind == "binary" else noisy.argmax(dim=1)
         return Task(name, x, y, tuple(map(str, range(max(2, len(head))))))
+
+    def score_law(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The law of the target's margin, or residual, under an affine model with one output.
+
+        `weights` is (d + 1,), with the bias last. A residual is normal, and a margin is skew normal
+        in each class. The result is quadrature nodes and their probabilities.
+        """
+        settings, direction = self.settings, (self.target_head[0] @ self.basis).double()
+        slopes, bias = weights[:-1].double() / settings.dimension**0.5, weights[-1].double()
+        if settings.kind == "regression":
+            spread = math.hypot(float((slopes - direction).norm()), settings.noise)
+            return bias + spread * _NODES, _NORMAL
+        along, spread = float(slopes @ direction), float(slopes.norm())
+        informed = along / math.hypot(1, settings.noise)
+        skew = informed / max(spread**2 - informed**2, 1e-100) ** 0.5
+        margins = spread * _NODES + settings.margin * along
+        each_class = _NORMAL * torch.special.ndtr(skew * _NODES)
+        return torch.cat([margins + bias, margins - bias]), each_class.repeat(2)
 
 
 @dataclass(frozen=True)
@@ -52,6 +81,10 @@ class Synthetic:
     test_size: int = 1000
     noise: float = 0.1
     """The deviation of the noise added to the signal."""
+    margin: float = 0.0
+    """For `binary`: the signal moves this far towards the row's label, which parts the classes."""
+    similarity: float | None = None
+    """The cosine between each source's head and the target's. None: independent heads."""
 
     def __post_init__(self) -> None:
         require(0 < self.features <= self.dimension, "features must be between 1 and dimension.")
@@ -62,6 +95,11 @@ class Synthetic:
         require(
             min(self.sources, self.validation_size, self.noise) >= 0, "Nothing may be negative."
         )
+        require(0 <= self.margin < math.inf, "margin must be finite and not negative.")
+        require(not self.margin or self.kind == "binary", "margin needs kind: binary.")
+        if self.similarity is not None:
+            require(abs(self.similarity) <= 1, "similarity must lie between -1 and 1.")
+            require(self.features > 1, "similarity needs at least 2 features.")
 
     def load(self, generator: torch.Generator) -> Tasks:
         # A stream for each part: changing one size leaves the other parts' rows as they were.
@@ -77,9 +115,10 @@ class Synthetic:
             )
 
         basis = torch.linalg.qr(torch.randn(self.dimension, self.features, generator=world)).Q.T
-        drawn = [head(heads) for _ in range(self.sources)]
+        own = head(world)
+        drawn = [self._turned(head(heads), own) for _ in range(self.sources)]
         stacked = torch.stack(drawn) if drawn else torch.empty(0, outputs, self.features)
-        truth = LinearTruth(basis, stacked, head(world), self)
+        truth = LinearTruth(basis, stacked, own, self)
 
         def target(rows: int, stream: torch.Generator) -> Task:
             return truth.draw("target", truth.target_head, rows, stream)
@@ -96,6 +135,12 @@ class Synthetic:
             inputs=Inputs((self.dimension,), encoding={"bytes": False}),
             truth=truth,
         )
+
+    def _turned(self, head: Tensor, target: Tensor) -> Tensor:
+        if self.similarity is None:
+            return head
+        across = torch.nn.functional.normalize(head - (head * target).sum(1, keepdim=True) * target)
+        return self.similarity * target + math.sqrt(1 - self.similarity**2) * across
 
     read_inputs = staticmethod(Arrays.read_inputs)
 

@@ -78,17 +78,20 @@ class Convex:
 
         model = self.predictor.model(*parts())
 
-        def advance() -> tuple[float, bool]:
+        def accept(found: solvers.State) -> None:
             nonlocal state
-            state = solvers.step(problem, state)
+            state = found
             latest = self.predictor.model(*parts()).parameters()
             with torch.no_grad():
                 for own, new in zip(model.parameters(), latest, strict=True):
                     if own is not new:
                         own.copy_(new)
+
+        def advance() -> tuple[float, bool]:
+            accept(solvers.step(problem, state))
             return float(state.objective), bool(solvers.converged(state))
 
-        fit(SolverStage(name, model, [self.task], advance, MAX_STEPS))
+        fit(SolverStage(name, model, [self.task], advance, MAX_STEPS, problem, accept))
         if not solvers.converged(state, 1e-5):
             fit.warn(
                 f"The solver stopped up to {float(state.gap):.2g} above the optimum of the stage "
