@@ -39,6 +39,7 @@ from robust_transfer.experiment.saving import describe_evaluation
 from robust_transfer.nn import is_affine
 from robust_transfer.nn.storage import amend_description
 from robust_transfer.registry import Registry
+from robust_transfer.reports import store_page
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
@@ -98,6 +99,7 @@ def reevaluate(
             result = _measure(tracked.id, job, model, tracked.artifacts)
             result = replace(result, details={**result.details, **links, "link": tracked.link})
             publish(tracked, result)
+            store_page(store, tracked.id)
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result

@@ -23,6 +23,7 @@ from robust_transfer.experiment.result import Result
 from robust_transfer.experiment.saving import store_model
 from robust_transfer.experiment.shards import assess_on_all
 from robust_transfer.experiment.theory import bounds_in_training
+from robust_transfer.reports import store_page
 from robust_transfer.tracking.location import redact
 from robust_transfer.training.crew import Crew, World
 from robust_transfer.training.fitter import Ledger
@@ -159,6 +160,8 @@ def execute(
 
         result = _with_baselines(job, result, baseline)
         publish(tracked, result, step)
+        if tracked.flush():  # a store that is away would only be waited for again
+            store_page(store, tracked.id)
     return result
 
 

@@ -14,6 +14,7 @@ from robust_transfer.errors import require
 from robust_transfer.experiment.lifecycle import ending, interruptible
 from robust_transfer.experiment.progress import Progress, showing
 from robust_transfer.experiment.ranks import launch
+from robust_transfer.reports import store_page
 from robust_transfer.studies.grid import Grid, Point
 from robust_transfer.studies.points import Outcome, run_point, stored_outcomes
 from robust_transfer.studies.slurm import on_slurm, slurm_parameters
@@ -48,8 +49,8 @@ def nested_runs(
 ) -> Iterator[tuple[TrackedRun, list[Outcome]]]:
     """Run the points that are missing, then give the parent run and every outcome, in order.
 
-    The block adds its summary to the parent, which ends FAILED if any point did. A parent with
-    the same `identity`, a hash, is continued.
+    The block adds its summary to the parent, which then gets its page, and ends FAILED if any
+    point did. A parent with the same `identity`, a hash, is continued.
     """
     require(not launch(), "Start this command once, not under torchrun or as several srun tasks.")
     parameters = None
@@ -73,6 +74,8 @@ def nested_runs(
                 with showing(progress) as shown:
                     outcomes = _outcomes(grid, parent.id, store, placement, parameters, shown)
                 yield parent, outcomes
+                if parent.flush():
+                    store_page(store, parent.id)
                 if failed := sum(outcome.result is None for outcome in outcomes):
                     raise _PointsFailed(f"{failed} of {len(outcomes)} runs failed.")
         except _PointsFailed:

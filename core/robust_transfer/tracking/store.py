@@ -122,8 +122,21 @@ class Store:
         except MlflowException as error:
             raise self._unreachable(error) from None
 
-    def _search(self, condition: str) -> list[Run]:
-        experiments = [found.experiment_id for found in self.client.search_experiments()]
+    def experiments(self) -> dict[str, str]:
+        """The id of each experiment, by name."""
+        try:
+            return {found.name: found.experiment_id for found in self.client.search_experiments()}
+        except MlflowException as error:
+            raise self._unreachable(error) from None
+
+    def in_experiment(self, experiment_id: str) -> list[Run]:
+        try:
+            return self._search("", experiment_id)
+        except MlflowException as error:
+            raise self._unreachable(error) from None
+
+    def _search(self, condition: str, *only: str) -> list[Run]:
+        experiments = [*only] or [found.experiment_id for found in self.client.search_experiments()]
         runs: list[Run] = []
         token = None
         while experiments:

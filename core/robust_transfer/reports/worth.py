@@ -1,0 +1,65 @@
+"""A run's bounds beside their measurements, each with what it is worth."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from typing import Any
+
+from robust_transfer.reports.wording import ABSENT
+
+Record = Mapping[str, Any]
+_DOUBTS = {
+    "unknown_constants": "its constants are unknown",
+    "as_published": "its published proof has a gap",
+    "refuted": "it is refuted",
+}
+
+
+@dataclass(frozen=True)
+class BoundLine:
+    name: str
+    quantity: str
+    bound: str
+    measured: str
+    standing: str
+    """`guarantee`, `no guarantee`, `vacuous` or `no number`."""
+    why: str
+
+
+def bound_lines(records: Sequence[Record]) -> list[BoundLine]:
+    """The most useful first."""
+    order = ["guarantee", "no guarantee", "vacuous", "no number"]
+    return sorted(map(_line, records), key=lambda line: order.index(line.standing))
+
+
+def claimed(record: Record) -> str:
+    """Rounded outwards, so that what is printed still holds."""
+    lower = record.get("side") == "lower"
+    context = Context(prec=3, rounding=ROUND_FLOOR if lower else ROUND_CEILING)
+    value = float(context.create_decimal(repr(record["theoretical"])))
+    return f"{'≥' if lower else '≤'} {value:.3g}"
+
+
+def _line(record: Record) -> BoundLine:
+    name, quantity = record["name"], record["quantity"] or ABSENT
+    measured = ABSENT if record["empirical"] is None else f"{record['empirical']:.3g}"
+    if record["theoretical"] is None:
+        return BoundLine(name, quantity, ABSENT, measured, "no number", record["reason"] or "")
+    standing = "guarantee" if record["guaranteed"] else "no guarantee"
+    reasons = ["proved, if the rows are independent"] if record["guaranteed"] else _doubts(record)
+    if record["vacuous"]:
+        standing = "vacuous"
+        if record.get("trivial") is not None:
+            reasons.insert(0, f"{record['trivial']:.3g} holds without it")
+    return BoundLine(name, quantity, claimed(record), measured, standing, "; ".join(reasons))
+
+
+def _doubts(record: Record) -> list[str]:
+    doubts = [_DOUBTS.get(record["validity"], "proved")]
+    if record["mode"] == "expectation":
+        doubts.append("it holds only on average over samples")
+    if any(quantity["optimistic"] for quantity in record["inputs"].values()):
+        doubts.append("some inputs are estimates")
+    if assumed := [name for name, state in record["conditions"].items() if state == "assumed"]:
+        doubts.append(f"assumes: {', '.join(assumed)}")
+    return [*doubts, *record.get("warnings", ())]
