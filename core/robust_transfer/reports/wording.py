@@ -40,7 +40,10 @@ def method(entry: Entry) -> str:
 
 
 def settings(comparison: Comparison, entry: Entry) -> list[str]:
-    own = entry.row.settings
+    """Those that differ, as overrides, but for an algorithm that the method is named after."""
+    own = dict(entry.row.settings)
+    if own.get("algorithm.name") == entry.row.method:
+        del own["algorithm.name"]
     return [f"{one_line(key)}={brief(own[key])}" for key in comparison.keys if key in own]
 
 
