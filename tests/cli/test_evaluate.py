@@ -11,7 +11,11 @@ from robust_transfer.experiment.prepare import prepare
 from robust_transfer.tracking.store import Store
 from small import command, plugin_file, small
 
-CONFIG = small(evaluation={"curve": [0, 0.05]}, data={"dimension": 9})
+CONFIG = small(
+    representation="identity",
+    algorithm={"name": "scratch", "target": {"epochs": 30, "learning_rate": 0.1, "ramp": 0}},
+    evaluation={"curve": [0, 0.05]},
+)
 SIGN_STEP = """
 def perturb(self, problem):
     x = problem.x.clone().requires_grad_()
