@@ -33,7 +33,8 @@ def test_full_tuning_moves_every_weight_but_no_statistic_and_not_the_original():
     pairs = zip(model.parameters(), before.parameters(), strict=True)
     assert not any(torch.equal(a, b) for a, b in pairs)
     assert all(torch.equal(a, b) for a, b in zip(model.buffers(), before.buffers(), strict=True))
-    assert objective(learner) < 0.6
+    still = {"epochs": 1, "learning_rate": 1e-9}
+    assert objective(learner) < objective(tuned(start, target=still)[0]) - 0.02
 
 
 def test_l2sp_penalises_the_distance_from_the_start():

@@ -54,22 +54,35 @@ def _groups(
                 require(own in known, f"{problem} {choices(own, known)}")
         return [[known.index(own) for own in entry.outputs[name]] for name in wanted]
     remedy = "Pair them with `outputs: {TARGET_CLASS: [MODEL_CLASS, ...], ...}`"
-    if entry.match == "names":
+    if entry.match == "names" and names:
         for spell in (str, str.casefold):
-            places = {spell(name): index for index, name in enumerate(known)}
-            if (names or count != len(wanted)) and all(spell(name) in places for name in wanted):
+            places = {spell(name): index for index, name in enumerate(names)}
+            if all(spell(name) in places for name in wanted):
                 return [[places[spell(name)]] for name in wanted]
-        if names:
-            also = ", or in order with `match: position`" * (count == len(wanted))
-            raise Mismatch(
-                f"its classes are {_some(names)}, but the target's are {_some(wanted)}. "
-                f"{remedy}{also}."
-            )
-    if count != len(wanted):
+        also = ", or in order with `match: position`" * (count == len(wanted))
         raise Mismatch(
-            f"it has {count} classes, but the target has {len(wanted)}: {_some(wanted)}. {remedy}."
+            f"its classes are {_some(names)}, but the target's are {_some(wanted)}. {remedy}{also}."
+        )
+    if count != len(wanted):
+        also = ", counting the model's from 0, or name them all with `classes`" * (not names)
+        raise Mismatch(
+            f"it has {count} classes, but the target has {len(wanted)}: {_some(wanted)}. "
+            f"{remedy}{also}."
         )
     return [[index] for index in range(count)]
+
+
+def guessed_order(
+    entry: AuxiliaryConfig, classes: tuple[str, ...] | None, target: Task
+) -> str | None:
+    """A doubt, where nameless outputs were paired with classes whose order is only a convention."""
+    told = classes or entry.classes or entry.outputs or entry.match == "position"
+    if told or target.classes in (None, tuple(map(str, range(len(target.classes or ()))))):
+        return None
+    return (
+        f"has no names for its classes, so they are taken to be {_some(target.classes or ())}, "
+        "in that order. State them with `classes`."
+    )
 
 
 def _some(names: tuple[str, ...]) -> str:

@@ -26,7 +26,7 @@ def input_layers(entry: AuxiliaryConfig, found: Found, inputs: Inputs) -> nn.Seq
         if found.features != tuple(inputs.names):
             layers.append(_columns(found.features, tuple(inputs.names)))
             shape = (len(found.features),)
-    elif entry.crop or entry.size or entry.channels:
+    if entry.crop or entry.size or entry.channels:
         require(
             len(shape) in (2, 3),
             f"crop, size and channels are for images, but the target's inputs have shape {shape}.",
@@ -57,7 +57,8 @@ def _columns(wanted: tuple[str, ...], given: tuple[str, ...]) -> nn.Module:
         f"It needs the features {', '.join(map(repr, lacking[:10]))}, which the target lacks. "
         "If only the names differ, set match: position.",
     )
-    return linear_layer(torch.eye(len(given))[[places[n.strip().casefold()] for n in wanted]])
+    order = [given.index(n) if n in given else places[n.strip().casefold()] for n in wanted]
+    return linear_layer(torch.eye(len(given))[order])
 
 
 def _resized(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.auxiliary.anatomy import divide
-from robust_transfer.auxiliary.classes import Mismatch, output_map
+from robust_transfer.auxiliary.classes import Mismatch, guessed_order, output_map
 from robust_transfer.auxiliary.inputs import input_layers
 from robust_transfer.auxiliary.origins import Found, OpenRun, find
 from robust_transfer.auxiliary.overlap import overlap_caveat
@@ -94,6 +94,8 @@ def _fitted_to_target(
         mismatch = f"{key} ({found.name}): {error}"
 
     doubts = []
+    if head is not None and (guess := guessed_order(entry, found.classes, tasks.train)):
+        doubts.append(guess)
     if entry.factory and entry.weights is None and entry.model is None:
         doubts.append("has no `weights` file, so it keeps whatever weights its factory gives it.")
     if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-4:

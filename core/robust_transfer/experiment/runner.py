@@ -143,6 +143,8 @@ def execute(
         if not parent:
             progress.say(f"run {tracked.id} (if it stops: run --resume {tracked.id})")
         nested = _nested_runs(store, tracked.id) if earlier else {}
+        if job.baselines and any(model.source for model in job.setup.auxiliary):
+            cache = cache or tracked.folder / "stages"  # baselines start from the same models
         result, step = _train_and_measure(job, world, tracked, progress, label, cache)
         publish(tracked, result, step)  # safe before any baseline can fail
 

@@ -72,7 +72,11 @@ def natural_softness(problem: Problem) -> Multipliers:
         unit = ones * spread.where(spread > 0, 1.0)
     ridge = problem.ridges.mean(dim=1)[:, None, None]
     variance = region.centre.var(dim=1, keepdim=True, correction=0) + region.radii.square()
-    reach = region.radii.square() / (variance + 4 * ridge + 1e-30)
+    felt = ridge
+    if problem.mixing is not None:  # the ridge acts on the mixed features, whose scale may differ
+        gain = problem.mixing[..., :-1].square().sum(dim=1, keepdim=True)
+        felt = (ridge / gain).where(gain > 0, 0.0)
+    reach = region.radii.square() / (variance + 4 * felt + 1e-30)
     if region.norm != math.inf:
         reach = reach.mean(dim=2, keepdim=True)
     bend = variance.mean(dim=2) / 4 + 2 * ridge[:, 0] + 1e-6

@@ -19,7 +19,7 @@ TOLERANCE = 1e-7
 NEWTON_SIZE = 800
 _MEMORY = 12
 _SURVEYED_ROWS = 1024
-_TRIALS = 30
+_TRIALS, _INTERPOLATED_TRIALS = 40, 6
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ def _search(
     point = smoothing.evaluate(problem, old.v + direction, anchors, softness)
     length, rounding = torch.ones_like(promised), 1e-14 * old.value.abs()
     below, above = torch.stack([0 * length, -promised]), torch.stack([length, promised])
-    for _ in range(_TRIALS):
+    for trial in range(_TRIALS):
         slope = (point.gradient * direction).sum(dim=1)
         gains = old.value - point.value >= 1e-4 * length * promised - rounding
         settled = gains & ((length == 1) | (slope >= -0.3 * promised)) | (promised <= rounding)
@@ -144,6 +144,8 @@ def _search(
         latest = torch.stack([length, slope])
         below, above = latest.where(slope < 0, below), above.where(slope < 0, latest)
         share = (below[1] / (below[1] - above[1])).nan_to_num(0.1).clamp(0.1, 0.9)
+        if trial >= _INTERPOLATED_TRIALS:  # interpolation only creeps towards a sharp corner
+            share = torch.full_like(share, 0.5)
         length = length.where(settled, below[0].lerp(above[0], share))
         v = (old.v + length[:, None] * direction)[rows]
         if len(rows) == len(length):

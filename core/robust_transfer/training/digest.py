@@ -40,7 +40,9 @@ def digest(value: object, ignore: Iterable[object] = ()) -> str:
 
 def _parts(item: Any) -> list[Any]:
     if isinstance(item, Tensor):
-        data = item.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
+        data = item.detach().to_dense().cpu().contiguous()
+        # A single value counts as contiguous whatever its stride.
+        data = data.as_strided([data.numel()], [1]).view(torch.uint8)
         content = hashlib.sha256(data.numpy().data).digest()
         return [item.dtype, tuple(item.shape), item.requires_grad, content]
     if isinstance(item, nn.Module):  # the host sets the mode

@@ -38,7 +38,7 @@ class HypothesisTransfer:
     example_config = {"representation": "identity"}  # noqa: RUF012 (never changed)
 
     def __post_init__(self) -> None:
-        require(self.width > 1, "width must be at least 2.")
+        require(self.width > 0 and self.width % 2 == 0, "width must be even, and at least 2.")
         require(not self.biased or self.hypothesis == "linear", "biased needs hypothesis: linear.")
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
@@ -89,7 +89,8 @@ class HypothesisTransfer:
             return replace(predictor, trunk=nn.Identity()), facts
         generator = fit.generator("hypothesis")
         if self.hypothesis == "two_layer":
-            signs = 2.0 * torch.randint(2, (task.outputs, self.width), generator=generator) - 1
+            signs = 2.0 * torch.randint(2, (task.outputs, self.width // 2), generator=generator) - 1
+            signs = torch.cat([signs, -signs], dim=1)  # twins, so that h can start at zero
             facts["width"] = self.width
             return replace(predictor, top=signs / self.width), facts
         if self.hypothesis == "kernel":

@@ -14,6 +14,7 @@ from robust_transfer_plugins.algorithms.transfer.convex import row_weights
 from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
 
 _SURVEYED_ROWS = 1024
+_HIDDEN_SPREAD = 0.3  # with less than a few steps' worth, all units of a sign learn the same thing
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +31,15 @@ class Trainable:
     def of(
         cls, predictor: Predictor, task: Task, beta: Sequence[float], generator: torch.Generator
     ) -> "Trainable":
-        """h starts at zero. Two layers start just beside it, where they have a gradient."""
+        """h starts at zero. Hidden units start as random twins, whose top weights cancel."""
         if predictor.features is None:
             nothing = linear_layer(torch.zeros(task.outputs, 0), torch.zeros(task.outputs))
             return cls(*predictor.combined(None, beta), nothing, Normalize((0,)))
         size = predictor.feature_values(task.inputs(slice(1))).shape[1]
         weights = torch.zeros(task.outputs, size + 1)
         if predictor.top is not None:
-            weights = torch.randn(predictor.top.shape[1], size + 1, generator=generator) / 100
+            weights = torch.randn(predictor.top.shape[1] // 2, size + 1, generator=generator)
+            weights = weights.repeat(2, 1) * _HIDDEN_SPREAD
         layer, scaling = linear_layer(weights[:, :-1], weights[:, -1]), Normalize((size,))
         mixing = [] if predictor.mixing is None else [linear_layer(predictor.mixing)]
         features = Frozen(nn.Sequential(predictor.features, *mixing))
