@@ -47,7 +47,11 @@ def _config(algorithm, bounds, eps, attacks=(), **data):
 
 _PACBAYES = {"name": "pacbayes", "prior_size": 30, "steps": 6, "learning_rate": 0.45, "draws": 1000}
 _HEAD = {"objective": "standard", "epochs": 2, "batch_size": 20_000, "learning_rate": 0.2}
-_SGD = {"name": "mtrl", "target": {**_HEAD, "optimizer": "sgd", "learning_rate": 1.0}}
+_SGD = {
+    "name": "mtrl",
+    "target": {**_HEAD, "optimizer": "sgd", "learning_rate": 1.0},
+    "solver": "gradient",
+}
 _LOSSES = [{"name": name, "clip": CLIP} for name in ("holdout_loss", "holdout_loss_lower")]
 SCENARIOS = {
     "mean": _config(_PACBAYES, ["pacbayes"], 0.14, train_size=400),

@@ -45,7 +45,11 @@ IN_SOURCE, IN_TARGET, IN_EVALUATION, IN_BASELINE, ALL_CALLS = 6, 15, -2, 23, 27
 TRAPPED = small(
     representation={"name": "mlp", "hidden": [8], "features": 4, "batch_norm": True},
     attack="trap",
-    algorithm={"source": {"epochs": 3, "batch_size": 32}, "target": {"epochs": 6}},
+    algorithm={
+        "source": {"epochs": 3, "batch_size": 32},
+        "target": {"epochs": 6},
+        "solver": "gradient",
+    },
     evaluation={"attacks": ["trap"], "certifiers": ["interval"]},
     baselines={"scratch": {"algorithm": {"target": {"min_steps": 6, "min_epochs": 1}}}},
 )

@@ -86,9 +86,10 @@ def test_an_attack_sees_each_tasks_own_number_of_logits():
 
 
 @pytest.mark.parametrize("objective", ["adversarial", "certified"])
-def test_stage_two_reaches_the_convex_optimum_of_the_robust_loss(objective):
+@pytest.mark.parametrize("solver", ["auto", "gradient"])
+def test_stage_two_reaches_the_convex_optimum_of_the_robust_loss(objective, solver):
     target = {"objective": objective, "epochs": 300, "lam": 0.01}
-    learner, model = learn(small(algorithm={"target": target}))
+    learner, model = learn(small(algorithm={"target": target, "solver": solver}))
     train, basis = learner.job.tasks.train, next(model[0].parameters()).double().numpy()
     w, b, sign = cp.Variable(3), cp.Variable(), 2 * train.y.numpy() - 1
     margin = cp.multiply(sign, train.x.numpy() @ basis.T @ w + b) - 0.02 * cp.norm1(basis.T @ w)

@@ -158,7 +158,7 @@ def test_bounds_become_curves_that_never_read_test_rows(store):
     """
     file = plugin_file(spy, "register_bounds")
     config = small(bounds=["mine"], data={"validation_size": 11}, evaluation={"bounds_every": 2})
-    result = robust_transfer.run(config, [store], plugins=[file])
+    result = robust_transfer.run(config, [store, "algorithm.solver=gradient"], plugins=[file])
     history = Store(uri_of(store)).client.get_metric_history(
         result.run_id, "bound/mine/theoretical"
     )

@@ -64,7 +64,7 @@ def test_two_ranks_learn_the_weights_of_one(pair, objective, batch_norm):
     config = small(
         data=uneven_data(),
         representation={**NETWORK, "batch_norm": batch_norm},
-        algorithm={"source": stage, "target": stage},
+        algorithm={"source": stage, "target": stage, "solver": "gradient"},
         trainer=pair[0],
     )
     alone, one, together, two, shared = both(config, pair[1])

@@ -12,6 +12,7 @@ def check_run(known: Quantities) -> dict[str, Condition]:
     stages = [fitted.stage for fitted in evidence.fits.values()]
     trainings = [stage.training for stage in stages if isinstance(stage, Stage)]
     robust = all(t.objective in _ROBUST and t.class_weight == "none" for t in trainings)
+    robust = robust and _minimiser(known) != "violated"  # a solver's stage does not show these
     one_kind = all(task.kind == evidence.train.kind for task in evidence.sources)
     own = all(model.source for model in setup.auxiliary)
     sized_on_target = "target" in (getattr(setup.threat, "scale_origin", None) or "")
@@ -27,7 +28,9 @@ def check_run(known: Quantities) -> dict[str, Condition]:
 def _minimiser(known: Quantities) -> Condition:
     """Only for an affine model is the solver's objective the exact robust loss."""
     evidence, facts = known.evidence, known.evidence.outline.facts
-    weighted = getattr(getattr(evidence.algorithm, "target", None), "class_weight", "none") != "none"
+    weighted = (
+        getattr(getattr(evidence.algorithm, "target", None), "class_weight", "none") != "none"
+    )
     if weighted or facts.get("objective", "adversarial") not in _ROBUST:
         return "violated"
     solved = facts.get("suboptimality") is not None and is_affine(evidence.model)

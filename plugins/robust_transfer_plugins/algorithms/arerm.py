@@ -18,7 +18,7 @@ from itertools import product
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from robust_transfer.contracts import Auxiliary, Fit, Setup, Task, Threat, Training
 from robust_transfer.errors import require
@@ -30,7 +30,7 @@ from robust_transfer_plugins.algorithms.transfer.classes import (
     fixed_beta,
     squared_feature_reach,
 )
-from robust_transfer_plugins.algorithms.transfer.convex import Convex, as_convex
+from robust_transfer_plugins.algorithms.transfer.convex import Convex, as_convex, deal_folds
 from robust_transfer_plugins.algorithms.transfer.descent import Descent, counted
 from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
 from robust_transfer_plugins.algorithms.transfer.sources import (
@@ -92,7 +92,7 @@ class Mixing:
         fit.record({"beta_chosen_by": how, **({"beta_penalty": nu} if nu is not None else {})})
         if len(candidates) == 1:
             return candidates[0]
-        folds = _folds(learner.task, self.folds, fit.generator("folds"))
+        folds = deal_folds(learner.task, self.folds, fit.generator("folds"))
         if isinstance(learner, Convex):
             losses = learner.held_out_losses(candidates, folds)
         else:
@@ -101,12 +101,6 @@ class Mixing:
         table = [{"lam": c.lam, "beta": list(c.beta), "loss": loss} for c, loss in tried]
         fit.record({"cross_validation": table})
         return candidates[int(torch.tensor(losses).nan_to_num(math.inf).argmin())]
-
-
-def _folds(task: Task, count: int, generator: torch.Generator) -> Tensor:
-    """Each row's fold. Rows are dealt out in order of their labels, so folds are alike."""
-    order = torch.randperm(len(task), generator=generator)
-    return order[task.y[order].argsort(stable=True)].argsort() % min(count, len(task))
 
 
 @dataclass(frozen=True, kw_only=True)

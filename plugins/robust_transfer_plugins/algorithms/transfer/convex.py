@@ -18,6 +18,7 @@ from robust_transfer import solvers
 from robust_transfer.contracts import Enclosed, Fit, Setup, SolverStage, Task, Training
 from robust_transfer.nn import Box, chain, enclose, is_affine, unknown_layers
 from robust_transfer.nn.affine import affine_matrix
+from robust_transfer.solvers.steps import TOLERANCE
 from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
 from robust_transfer_plugins.losses import margin, residual
 from robust_transfer_plugins.regularizers import norms
@@ -25,7 +26,7 @@ from robust_transfer_plugins.regularizers import norms
 MAX_STEPS = 3000
 MOST_VALUES = 2**24
 """Beyond this many values in one tensor, training in batches takes over."""
-_FOLD_TOLERANCE, _FOLD_STEPS = 1e-4, 200
+_FOLD_STEPS = 200
 _NAMES = {cls: name for name, cls in (margin.OFFERS | residual.OFFERS).items()}
 _NAMES[margin.CrossEntropy] = "logistic"
 
@@ -37,6 +38,8 @@ class Convex:
     setup: Setup
     base: solvers.Problem
     """With no penalty, and with β among the unknowns."""
+    tolerance: float = TOLERANCE
+    fold_tolerance: float = 1e-4
 
     def problem(self, penalties: Sequence[Penalty]) -> solvers.Problem:
         """One replicate for each penalty. Either all of them learn β, or none does."""
@@ -89,10 +92,10 @@ class Convex:
 
         def advance() -> tuple[float, bool]:
             accept(solvers.step(problem, state))
-            return float(state.objective), bool(solvers.converged(state))
+            return float(state.objective), bool(solvers.converged(state, self.tolerance))
 
         fit(SolverStage(name, model, [self.task], advance, MAX_STEPS, problem, accept))
-        if not solvers.converged(state, 1e-5):
+        if not solvers.converged(state, 100 * self.tolerance):
             fit.warn(
                 f"The solver stopped up to {float(state.gap):.2g} above the optimum of the stage "
                 f"{name!r}. A larger lam, or features of a similar scale, would help it."
@@ -112,7 +115,7 @@ class Convex:
             problem = self.problem([penalty for penalty in chosen for _ in held])
             problem = replace(problem, row_weights=weights.repeat(len(chosen), 1))
             rows = problem.robust_losses(
-                solvers.solve(problem, _FOLD_TOLERANCE, _FOLD_STEPS).solution
+                solvers.solve(problem, self.fold_tolerance, _FOLD_STEPS).solution
             )
             losses += (rows.view(-1, *held.shape) * held * self.base.weights).sum((1, 2)).tolist()
         return losses
@@ -132,6 +135,12 @@ def row_weights(task: Task, training: Training) -> Tensor:
     if task.classes is not None and training.class_weight == "balanced":
         weights /= task.y.bincount()[task.y]
     return weights / weights.sum()
+
+
+def deal_folds(task: Task, count: int, generator: torch.Generator) -> Tensor:
+    """Each row's fold. Rows are dealt out in order of their labels, so folds are alike."""
+    order = torch.randperm(len(task), generator=generator)
+    return order[task.y[order].argsort(stable=True)].argsort() % min(count, len(task))
 
 
 def as_convex(predictor: Predictor, task: Task, training: Training, setup: Setup) -> Convex | None:

@@ -1,0 +1,153 @@
+"""Stage 2 on a frozen network, against CVXPY and the evaluation."""
+
+from dataclasses import replace
+
+import cvxpy as cp
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from robust_transfer.contracts import Task
+from robust_transfer.errors import InputError
+from robust_transfer.experiment.prepare import prepare
+from robust_transfer.nn import MultiTask
+from robust_transfer.training.fitter import Fitter
+from small import small
+
+EPS = 0.1
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 10), nn.ReLU(), nn.Linear(10, 8), nn.ReLU())
+
+
+def rows(kind, count=30):
+    x = torch.randn(count, 6, generator=torch.Generator().manual_seed(1))
+    if kind == "regression":
+        return Task("t", x, 3 + x[:, 0], None)
+    classes = "ab" if kind == "binary" else "abc"
+    return Task("t", x, x[:, : len(classes)].argmax(dim=1), tuple(classes))
+
+
+def adapt(task, target, body=None, algorithm=None, **changes):
+    """The model, and the ledger of its fit."""
+    loss = "squared" if task.classes is None else "logistic"
+    algorithm = {"target": {"objective": "certified", **target}, **(algorithm or {})}
+    job = prepare(small(**{"loss": loss, "threat": {"eps": EPS}, **changes}, algorithm=algorithm))
+    fit = Fitter(job.setup, job.registry, 0, "adapt")
+    transferred = MultiTask(body or network(), [task], job.setup.head)
+    return job.config.algorithm.adapt(transferred, task, fit), fit.ledger
+
+
+@torch.no_grad()
+def boxes(task, eps):
+    lower, upper = task.x - eps, task.x + eps
+    for layer in network()[::2]:
+        centre, radius = layer((lower + upper) / 2), (upper - lower) / 2 @ layer.weight.abs().T
+        lower, upper = (centre - radius).relu(), (centre + radius).relu()
+    centre, radius = ((lower + upper) / 2).numpy(), ((upper - lower) / 2).numpy()
+    return np.c_[centre, np.ones(len(task))], np.c_[radius, np.zeros(len(task))]
+
+
+def certified_losses(task, w, eps=EPS):
+    (centre, radius), y = boxes(task, eps), task.y.numpy()
+    if task.kind == "regression":
+        return cp.square(cp.abs(centre @ w[0] - y) + radius @ cp.abs(w[0]))
+    if task.kind == "binary":
+        return cp.logistic(radius @ cp.abs(w[0]) - cp.multiply(2 * y - 1, centre @ w[0]))
+    gaps = (w - np.ones((3, 1)) @ w[label : label + 1] for label in y)
+    worst = [gap @ c + cp.abs(gap) @ r for gap, c, r in zip(gaps, centre, radius, strict=True)]
+    return cp.log_sum_exp(cp.vstack(worst), axis=1)
+
+
+def weights(model):
+    return torch.cat([model[1].weight, model[1].bias[:, None]], dim=1).detach().double().numpy()
+
+
+@pytest.mark.parametrize("kind", ["binary", "multiclass", "regression"])
+@pytest.mark.parametrize(("limit", "clean"), [(None, 0.0), (0.5, 0.3)])
+def test_the_certified_head_is_the_minimiser(kind, limit, clean):
+    task = rows(kind, 18)
+    model, ledger = adapt(task, {"lam": 0.003, "clean_weight": clean}, head={"norm_limit": limit})
+    w = cp.Variable((task.outputs, 9))
+    losses = (1 - clean) * certified_losses(task, w) + clean * certified_losses(task, w, 0.0)
+    objective = cp.sum(losses) / len(task) + 0.003 * cp.sum_squares(w)
+    within = [cp.norm(w, "fro") <= limit] if limit else []
+    optimum = cp.Problem(cp.Minimize(objective), within).solve()
+    w.value = weights(model)
+    assert ledger.facts["solver"] == "convex" and not ledger.warnings
+    assert objective.value == pytest.approx(optimum, abs=1.1e-4)
+    assert ledger.fits["adapt/target"].objective == pytest.approx(objective.value, abs=1e-5)
+    assert np.linalg.norm(w.value) <= (limit or np.inf) * (1 + 1e-6)
+
+
+def test_cross_validation_scores_each_row_under_a_head_that_never_saw_it():
+    task, lams = rows("regression", 8), [1.0, 0.01]
+    _, ledger = adapt(task, {"lam": "cv"}, algorithm={"folds": 8, "lam_grid": lams})
+    expected = []
+    for lam in lams:
+        held = []
+        for row in range(8):
+            w, out = cp.Variable((1, 9)), torch.arange(8) == row
+            loss = cp.sum(certified_losses(task.select(~out), w)) / 7
+            cp.Problem(cp.Minimize(loss + lam * cp.sum_squares(w))).solve()
+            held.append(certified_losses(task.select(out), w).value)
+        expected.append(np.mean(held))
+    found = [entry["loss"] for entry in ledger.facts["cross_validation"]]
+    assert found == pytest.approx(expected, rel=0.02)
+    assert (ledger.facts["lam"], ledger.facts["lam_chosen_by"]) == (lams[np.argmin(expected)], "cv")
+
+
+def test_by_default_noise_gets_a_stronger_penalty_than_signal():
+    signal = rows("binary", 100)
+    noise = replace(signal, y=torch.arange(100) % 2)
+    chosen = [adapt(task, {}, threat={"eps": 0.01})[1].facts["lam"] for task in (noise, signal)]
+    assert chosen[0] >= 0.1 and chosen[1] <= 0.001
+
+
+def test_a_rows_augmented_copies_are_trained_on_and_held_out_with_it():
+    task = rows("binary", 12)
+    same, shifted = (replace(task, augment=lambda x, _, by=by: x + by) for by in (0.0, 1.0))
+    plain, copied = (adapt(each, {})[1].facts["cross_validation"] for each in (task, same))
+    assert [e["loss"] for e in copied] == pytest.approx([e["loss"] for e in plain], abs=1e-3)
+    by_hand = Task("t", torch.cat([task.x, *[task.x + 1] * 8]), task.y.repeat(9), task.classes)
+    ours, theirs = (weights(adapt(each, {"lam": 0.01})[0]) for each in (shifted, by_hand))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"loss": "sigmoid"}, {"algorithm": {"solver": "gradient"}}], ids=str
+)
+def test_gradient_steps_take_over_with_a_fixed_penalty(changes):
+    _, ledger = adapt(rows("binary"), {"epochs": 4}, **changes)
+    assert ledger.fits["adapt/target"].steps == 4
+    facts = [ledger.facts[key] for key in ("solver", "lam", "lam_chosen_by")]
+    assert facts == ["gradient", 0.001, "fixed"]
+
+
+def test_gradient_steps_cross_validate_to_the_solvers_figures():
+    task, target = rows("binary", 16), {"lam": "cv", "epochs": 60}
+    found = [
+        adapt(task, target, algorithm={"solver": solver, "folds": 2, "lam_grid": [0.1]})[1].facts
+        for solver in ("auto", "gradient")
+    ]
+    exact, stepped = (facts["cross_validation"][0]["loss"] for facts in found)
+    assert stepped == pytest.approx(exact, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.target.lam=-1", "cannot be negative"),
+        ("algorithm.target.lam=inf", "must be finite"),
+        ("algorithm.target.epochs=0", "epochs must be positive"),
+        ("algorithm.lam_grid=[]", "lam_grid is empty"),
+        ("algorithm.lam_grid=[1,-1]", "not negative"),
+        ("algorithm.folds=1", "at least 2"),
+    ],
+)
+def test_bad_settings_are_refused(override, message):
+    with pytest.raises(InputError, match=message):
+        prepare(small(), [override])
