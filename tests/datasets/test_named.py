@@ -206,7 +206,7 @@ def test_shipped_parkinsons(test_data):
     assert (len(tasks.sources), tasks.train.kind) == (41, "regression")
     assert "motor_UPDRS" not in tasks.inputs.names
     caveats = " ".join(
-        prepare("parkinsons", [path, "data.time_column=null", "data.drop=[]"]).tasks.caveats
+        prepare("parkinsons", [path, "data.time_column=null", "data.drop=[]"]).tasks.warnings
     )
     assert "'motor_UPDRS' all but equals the label" in caveats
     assert "ordered or clustered" in caveats
@@ -216,5 +216,5 @@ def test_shipped_omniglot(test_data):
     tasks = prepare("omniglot-small", [f"data.path={test_data}/omniglot", "data.sources=1"]).tasks
     with zipfile.ZipFile(test_data / "omniglot/images_evaluation.zip") as archive:
         assert any(f"/{tasks.train.name}/" in name for name in archive.namelist())
-    assert (len(tasks.train), len(tasks.test), tasks.train.shape) == (25, 75, (1, 28, 28))
+    assert (len(tasks.train), len(tasks.test), tasks.train.shape) == (50, 150, (1, 28, 28))
     assert 0.03 < tasks.train.inputs().mean() < 0.15

@@ -82,7 +82,7 @@ def test_a_leaking_feature_is_named(kind):
         x[:, 2] = torch.tensor([7, 1, 9, 3])[y] if kind == "code" else y == 1
     tasks = Arrays(x=x, y=y).load(seeded())
     tasks = screen(replace(tasks, inputs=Inputs((4,), ("a", "b", "c", "d"), fixed=(2,))))
-    assert [c for c in tasks.caveats if "'c' all but equals the label" in c]
+    assert [c for c in tasks.cautions if "'c' all but equals the label" in c]
 
 
 def test_drift_is_found_and_shuffling_hides_none_of_a_cluster():
@@ -109,6 +109,7 @@ def test_sorting_by_class_is_no_caveat():
 def test_missing_classes_and_a_tiny_test_set():
     task = Task("t", noise(30, 3), torch.arange(30) % 3, ("a", "b", "c"))
     tasks = screen(Tasks((), task.select(slice(2)), task.select(slice(10, None))))
-    assert "The class 'c' has no training example" in tasks.caveats[0]
-    assert "with 20 rows" in tasks.caveats[1]
-    assert "16.8%" in tasks.caveats[1]  # the tabulated Clopper-Pearson limit for 0 of 20
+    assert "The class 'c' has no training example" in tasks.cautions[0]
+    assert "with 20 rows" in tasks.cautions[1]
+    assert "16.8%" in tasks.cautions[1]  # the tabulated Clopper-Pearson limit for 0 of 20
+    assert tasks.caveats == ()  # a wide bracket is still a true one

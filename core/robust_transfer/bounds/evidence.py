@@ -39,6 +39,7 @@ class Evidence:
     """Run the algorithm's `adapt` again on other rows, with the random stream of a label."""
     truth: Any = None
     caveats: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
     reports: dict[str, Report] = field(default_factory=dict)
     effort: Effort = field(default_factory=Effort)
     algorithm: Any = None

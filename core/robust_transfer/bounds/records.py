@@ -161,6 +161,6 @@ def _record(
         "inputs": {key: describe(quantity) for key, quantity in inputs.items()},
         "arguments": {} if violated else arguments,
         "conditions": conditions,
-        "warnings": list(evidence.caveats),
+        "warnings": [*evidence.caveats, *evidence.cautions],
         "reason": reason,
     }

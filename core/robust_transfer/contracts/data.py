@@ -79,7 +79,9 @@ class Tasks:
     sampling: Literal["independent", "shots"] = "independent"
     """How the training rows were drawn. A fixed count for each class is not independent."""
     caveats: tuple[str, ...] = ()
-    """Reasons to doubt that the rows are fresh and independent. They go on the bounds."""
+    """Reasons to doubt that the rows are fresh and independent. They void the guarantees."""
+    cautions: tuple[str, ...] = ()
+    """Reasons why a valid bound may say less than it seems to. They go on the bounds."""
     warnings: tuple[str, ...] = ()
     truth: Any = None
     """For synthetic data, the process behind the rows."""

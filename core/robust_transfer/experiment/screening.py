@@ -25,9 +25,10 @@ _MOST_VALUES = 1_000_000
 
 
 def screen(tasks: Tasks) -> Tasks:
-    """The tasks with more warnings. Those that undermine the bounds are caveats as well."""
+    """The tasks with more warnings. Those that concern the bounds are caveats or cautions too."""
     target = _target_sample(tasks)
-    caveats = [*tasks.caveats, *_overlap(tasks), *_leaks(tasks, target), *_coverage(tasks)]
+    caveats = [*tasks.caveats, *_overlap(tasks)]
+    cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
     remarks = []
     # A dataset that has caveats of its own, as for a split by time, knows better than a guess.
     if not tasks.caveats:
@@ -37,8 +38,10 @@ def screen(tasks: Tasks) -> Tasks:
                 "The target's rows are ordered by class. That is harmless if they were sorted "
                 "after they were collected, but not if each class comes from its own period."
             )
-    warnings = dict.fromkeys([*tasks.warnings, *caveats, *remarks])
-    return replace(tasks, warnings=tuple(warnings), caveats=tuple(dict.fromkeys(caveats)))
+    warnings = tuple(dict.fromkeys([*tasks.warnings, *caveats, *cautions, *remarks]))
+    return replace(
+        tasks, warnings=warnings, caveats=tuple(dict.fromkeys(caveats)), cautions=cautions
+    )
 
 
 def _overlap(tasks: Tasks) -> Iterator[str]:

@@ -117,6 +117,7 @@ def _evidence(
         refit=learner.refit,
         truth=tasks.truth,
         caveats=tasks.caveats,
+        cautions=tasks.cautions,
         reports=reports,
         algorithm=job.config.algorithm,
         effort=Effort(
