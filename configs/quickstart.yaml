@@ -2,11 +2,18 @@
 experiment: quickstart
 data: {name: digits, sources: 32, source_size: 1200, train_size: 40}
 threat: {name: linf, eps: 0.1, domain: [0, 1]}
-representation: {name: cnn, channels: [32], strides: [1], features: 128, normalize: false}
+representation: {name: cnn, channels: [16], strides: [1], features: 128, batch_norm: true, init_std: 0.2}
 loss: logistic
 algorithm:
   name: mtrl
-  source: {objective: certified, batch_size: 64, learning_rate: 0.01, ramp: 0.3, lam: 0.003}
+  source:
+    objective: certified
+    min_steps: 900
+    batch_size: 64
+    learning_rate: 0.06
+    ramp: 0.15
+    clean_weight: 0.4
+    lam: 0.0003
   target: {objective: certified, min_steps: 200, learning_rate: 0.05, lam: 0.01}
 baselines:
   scratch: {algorithm: scratch}

@@ -17,11 +17,15 @@ class Network:
     batch_norm: bool = False
     norm_limit: float | None = None
     """A limit on the operator norm of every layer."""
+    init_std: float | None = None
+    """One deviation for the first weights of all layers, in place of torch's, which shrinks with
+    a layer's inputs. With batch_norm, wide and narrow layers then suit one learning rate."""
 
     def __post_init__(self) -> None:
         sizes = (self.features, *getattr(self, "hidden", ()), *getattr(self, "channels", ()))
         require(min(sizes) > 0, "Layer sizes must be positive.")
         require(self.norm_limit is None or self.norm_limit > 0, "norm_limit must be positive.")
+        require(self.init_std is None or self.init_std > 0, "init_std must be positive.")
         require(
             not (self.batch_norm and self.norm_limit),
             "batch_norm rescales every layer, which would undo norm_limit. Choose one.",
@@ -36,11 +40,16 @@ class Network:
 
     def _dense(self, inputs: int, outputs: int) -> list[nn.Module]:
         norm = [nn.BatchNorm1d(outputs)] if self.batch_norm else []
-        return [nn.Linear(inputs, outputs), *norm, nn.ReLU()]
+        return [self._started(nn.Linear(inputs, outputs)), *norm, nn.ReLU()]
 
     def _conv(self, inputs: int, outputs: int, stride: int, kernel: int = 3) -> list[nn.Module]:
         norm = [nn.BatchNorm2d(outputs)] if self.batch_norm else []
-        return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), *norm]
+        return [self._started(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)), *norm]
+
+    def _started(self, layer: nn.Linear | nn.Conv2d) -> nn.Module:
+        if self.init_std:
+            nn.init.normal_(layer.weight, std=self.init_std)
+        return layer
 
 
 def _as_image(shape: tuple[int, ...]) -> tuple[list[nn.Module], tuple[int, ...]]:
