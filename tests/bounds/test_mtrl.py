@@ -27,7 +27,7 @@ def papers(records):
 
 
 def test_the_shipped_config_logs_every_theorem_and_none_as_a_guarantee():
-    records = bounds_of("theory_mtrl")
+    records = bounds_of("theory-mtrl")
     assert_logged(records, LIPSCHITZ + SMOOTH)
     assert not any(records[name]["guaranteed"] for name in papers(records))
     assert 0 < records["mtrl_theorem_1"]["empirical"] < 0.1
@@ -94,7 +94,7 @@ def test_real_data_a_finite_threat_and_the_estimators_that_retrain():
 
 def test_a_pool_of_representations_can_supply_the_diversity():
     short = ("algorithm.target.min_steps=40", "algorithm.source.min_steps=100", "data.sources=4")
-    records = bounds_of("theory_mtrl", *short, "bounds=[mtrl_theorem_1]", "evaluation.diversity_pool=3")
+    records = bounds_of("theory-mtrl", *short, "bounds=[mtrl_theorem_1]", "evaluation.diversity_pool=3")
     nu = records["mtrl_theorem_1"]["inputs"]["diversity/nu"]
     assert 0.1 < nu["value"] < 10 and (nu["errs"], nu["rows"]) == ("up", "heldout")
 

@@ -1,4 +1,4 @@
 # PSAT under a weak penalty, in one shuffled pass: Theorem 4.3. Offline.
-extends: theory_psat
+extends: theory-psat
 algorithm: {lam: 0.1, with_replacement: false}
 evaluation: {stability_refits: 0}
