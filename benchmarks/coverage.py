@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from scipy import special, stats
 
+from robust_transfer.contracts import Task
 from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.theory import _evaluate, _evidence
@@ -29,6 +30,56 @@ from robust_transfer.training.fitter import Ledger
 CLIP = 0.5
 BLIND_DRAWS = 40
 """The variant that ignores the threat costs a second fit, and needs few draws to fail."""
+
+
+class Square:
+    """Inputs uniform on a square, so that A-RERM's constants are known before any row is seen."""
+
+    side = 50.0
+    target_head = np.array([0.08, 0.0])
+    """The slopes of the log odds of the label 1."""
+    auxiliary = np.array([0.02, 0.01, 0.0])
+    """The auxiliary model's weights, with the bias last."""
+
+    def draw(self, name, head, rows, generator):
+        x = self.side * (2 * torch.rand(rows, 2, generator=generator) - 1)
+        chance = torch.from_numpy(special.expit(x.numpy() @ head))
+        return Task(name, x, torch.bernoulli(chance, generator=generator).long(), ("0", "1"))
+
+    def quantities(self, model, train, eps):
+        """The true gap, with the risk integrated over a grid, and the norm of the correction."""
+        with torch.no_grad():
+            outputs = model(torch.tensor([[0.0, 0], [1, 0], [0, 1]]))[:, 0].double().numpy()
+        slopes, bias = outputs[1:] - outputs[0], outputs[0]
+
+        def losses(x, sign):
+            worst = np.clip(x - eps * sign * np.sign(slopes), -self.side, self.side)
+            return np.logaddexp(0, -np.ravel(sign) * (worst @ slopes + bias))
+
+        ticks = self.side * (np.arange(100) / 50 - 0.99)
+        grid = np.stack(np.meshgrid(ticks, ticks), axis=-1).reshape(-1, 2)
+        chance = special.expit(grid @ self.target_head)
+        risk = np.mean(chance * losses(grid, 1) + (1 - chance) * losses(grid, -1))
+        fitted = losses(train.x.double().numpy(), 2 * train.y.numpy()[:, None] - 1).mean()
+        return {
+            "robust generalisation gap": float(risk - fitted),
+            "norm of the hypothesis": float(np.linalg.norm([*slopes, bias] - self.auxiliary)),
+        }
+
+    def config(self, bounds, rows):
+        task = self.draw("target", self.target_head, rows + 20, stream(0, "square"))
+        split = np.array(["train"] * rows + ["test"] * 20)
+        model, weights = torch.nn.Linear(2, 1), torch.tensor(self.auxiliary)
+        model.load_state_dict({"weight": weights[None, :2], "bias": weights[2:]})
+        return {
+            "data": {"name": "arrays", "x": task.x.numpy(), "y": task.y.numpy(), "split": split},
+            "threat": {"name": "linf", "eps": 3, "domain": [-self.side, self.side]},
+            "auxiliary": [model],
+            "algorithm": {"name": "arerm", "lam": 5000.0},
+            "evaluation": {"attacks": [], "certifiers": []},
+            "bounds": bounds,
+            "baselines": {},
+        }
 
 
 def _config(algorithm, bounds, eps, attacks=(), **data):
@@ -53,6 +104,7 @@ _SGD = {
     "solver": "gradient",
 }
 _LOSSES = [{"name": name, "clip": CLIP} for name in ("holdout_loss", "holdout_loss_lower")]
+_GAPS = ["htl_theorem_a1", "rerm_stability", "average_stability", "htl_theorem_2_1"]
 SCENARIOS = {
     "mean": _config(_PACBAYES, ["pacbayes"], 0.14, train_size=400),
     "drawn": _config(
@@ -65,6 +117,7 @@ SCENARIOS = {
     "multiclass": _config(_PACBAYES, ["pacbayes"], 0.13, kind="multiclass", train_size=400),
     "margin": _config(_SGD, ["margin"], 0.18, train_size=4000),
     "regression": _config(_SGD, _LOSSES, 0.05, ["exact_linear"], kind="regression", train_size=20),
+    "gap": Square().config([*_GAPS, "htl_lemma_a3"], rows=4000),
 }
 
 
@@ -123,65 +176,96 @@ class Tally:
         return stats.binom.sf(self.failures - 1, len(self.bounds), self.delta) < 1e-3
 
 
-def _claims(learner, model, blind):
-    """Each claim's name, whether it is an upper one, its value and its delta."""
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    value: float
+    truth: float
+    delta: float
+    upper: bool = True
+    vacuous: bool = False
+
+    def broken(self, how, value):
+        return replace(self, name=f"{self.name}, broken: {how}", value=value, vacuous=False)
+
+
+def _claims(learner, model, eps):
+    """The run's guarantees, each followed by broken variants that are made from its record."""
     job, delta = learner.job, learner.job.config.evaluation.delta
-    evidence = _evidence(learner, model, job.tasks.test, {})
+    evidence, truth = _evidence(learner, model, job.tasks.test, {}), job.tasks.truth
+    if isinstance(truth, Square):
+        truths = truth.quantities(model, job.tasks.train, eps)
+    else:
+        risk = true_risk(model, truth, eps)
+        truths = defaultdict(lambda: risk)
     for record in _evaluate(learner, evidence)[0]:
-        name, value = record["name"], record["theoretical"]
+        name, terms = record["name"], record["terms"]
+        level = delta / 2 if name.startswith("holdout") else delta
+        facts = (truths[record["quantity"]], level, record["side"] == "upper", record["vacuous"])
+        claim = Claim(name, record["theoretical"], *facts)
+        if record["validity"] == "refuted":
+            yield claim.broken("as printed", claim.value)
+            continue
         if not record["guaranteed"]:
             raise RuntimeError(f"{name} is not guaranteed: {record}")
-        upper, held_out = not name.endswith("lower"), name.startswith("holdout")
-        level = delta / 2 if held_out else delta
-        if blind:
-            if upper:
-                yield f"{name}, broken: clean inputs for the worst case", upper, value, level
-            continue
-        yield name, upper, value, level
+        yield claim
+        if name.startswith("holdout"):
+            yield claim.broken("test mean", record["empirical"])
         if name == "holdout":
-            yield "holdout's lower end", False, evidence.report("heldout").bracket(delta)[0], level
-            yield "holdout's lower end, broken: test mean", False, record["empirical"], level
-        if held_out:
-            yield f"{name}, broken: test mean", upper, record["empirical"], level
-        if name == "pacbayes_single":
-            error = record["inputs"]["pacbayes_single/error"]["value"]
-            yield f"{name}, broken: training error", upper, error, level
+            lower = evidence.report("heldout").bracket(delta)[0]
+            end = Claim("holdout's lower end", lower, claim.truth, level, False, lower <= 0)
+            yield from (end, end.broken("test mean", record["empirical"]))
+        elif name == "pacbayes_single":
+            yield claim.broken("training error", record["arguments"]["empirical_error"])
+        elif name in ("rerm_stability", "average_stability"):
+            yield claim.broken("the mean gap alone", terms["stability"] + terms["optimization"])
+        elif name == "htl_theorem_a1":
+            yield claim.broken("its 1/n term alone", terms["confidence"])
+        elif name == "htl_lemma_a3":
+            yield claim.broken("no square root", claim.value**2)
+
+
+def _draw(job, transferred, seed, blind):
+    """The claims of one run on fresh rows. A blind run trains and certifies with no threat."""
+    truth, threat = job.tasks.truth, job.config.threat.scaled(0.0 if blind else 1.0)
+    train, test = (
+        truth.draw("target", truth.target_head, len(task), stream(seed, "coverage", use))
+        for use, task in (("train", job.tasks.train), ("test", job.tasks.test))
+    )
+    drawn = replace(
+        job,
+        config=replace(job.config, seed=seed, threat=threat),
+        setup=replace(job.setup, threat=threat),
+        tasks=replace(job.tasks, train=train, test=test),
+    )
+    learner = Learner(drawn, World(), Ledger(), transferred=transferred)
+    for claim in _claims(learner, learner._adapt(train, "adapt"), job.config.threat.eps):
+        if not blind:
+            yield claim
+        elif claim.upper and "broken" not in claim.name:
+            yield claim.broken("clean inputs for the worst case", claim.value)
 
 
 def simulate(scenario, draws, blind_draws=BLIND_DRAWS):
     """A tally for each guarantee of the scenario, and for each of its broken variants."""
     job = prepare(SCENARIOS[scenario])
-    first = Learner(job, World(), Ledger())
-    first.learn()
-    truth, found = job.tasks.truth, defaultdict(list)
+    if scenario == "gap":  # ignoring the threat changes both sides of a gap alike
+        job, blind_draws = replace(job, tasks=replace(job.tasks, truth=Square())), 0
+    first, found = Learner(job, World(), Ledger()), defaultdict(list)
+    first.pretrain()
     for seed in range(1, draws + 1):
-        train, test = (
-            truth.draw("target", truth.target_head, len(task), stream(seed, scenario, use))
-            for use, task in (("train", job.tasks.train), ("test", job.tasks.test))
-        )
         for blind in (False, True) if seed <= blind_draws else (False,):
-            threat = job.config.threat.scaled(0.0 if blind else 1.0)
-            drawn = replace(
-                job,
-                config=replace(job.config, seed=seed, threat=threat),
-                setup=replace(job.setup, threat=threat),
-                tasks=replace(job.tasks, train=train, test=test),
-            )
-            learner = Learner(drawn, World(), Ledger(), transferred=first.transferred)
-            model = learner._adapt(train, "adapt")
-            risk = true_risk(model, truth, job.config.threat.eps)
-            for name, upper, value, delta in _claims(learner, model, blind):
-                found[name, upper, delta].append((value, risk))
-    largest = CLIP if job.tasks.train.kind == "regression" else 1
+            for claim in _draw(job, first.transferred, seed, blind):
+                found[claim.name].append(claim)
     return {
         name: Tally(
-            delta,
-            [value for value, _ in pairs],
-            [risk for _, risk in pairs],
-            sum(value < risk if upper else value > risk for value, risk in pairs),
-            sum(value >= largest if upper else value <= 0 for value, _ in pairs),
+            claims[0].delta,
+            [claim.value for claim in claims],
+            [claim.truth for claim in claims],
+            sum(c.value < c.truth if c.upper else c.value > c.truth for c in claims),
+            sum(claim.vacuous for claim in claims),
         )
-        for (name, upper, delta), pairs in found.items()
+        for name, claims in found.items()
     }
 
 

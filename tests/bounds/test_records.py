@@ -92,4 +92,4 @@ def test_the_terminal_gives_guarantees_first_and_rounds_them_outwards(evidence):
     print_bounds(console, evaluate_bounds(bounds, evidence)[0])
     lines = console.export_text().strip().splitlines()
     assert lines[0].startswith("Guaranteed") and "error ≤ 0.301 (sound)" in lines[1]
-    assert "  broken: violated: convex" in lines and len(lines) <= 10
+    assert "  broken: violated condition: convex" in lines and len(lines) <= 10

@@ -40,6 +40,7 @@ class Evidence:
     truth: Any = None
     caveats: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
+    filled_from_train: bool = False
     reports: dict[str, Report] = field(default_factory=dict)
     effort: Effort = field(default_factory=Effort)
     algorithm: Any = None

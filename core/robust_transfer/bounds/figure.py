@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
+from robust_transfer.theory.rounding import outwards
+
 Record = Mapping[str, Any]
 # Okabe and Ito's colours, with a shape for each so that none depends on colour alone.
 _STYLES = {
@@ -47,7 +49,7 @@ def _draw_row(axes: Axes, row: int, record: Record, left: float) -> None:
     label, colour, marker = _STYLES["guaranteed" if record["guaranteed"] else record["validity"]]
     bound, measured = max(record["theoretical"], left), record["empirical"]
     if record["trivial"]:
-        axes.plot(record["trivial"], row, "|", color="0.5", ms=14, label="vacuous beyond here")
+        axes.plot(record["trivial"], row, "|", color="0.5", ms=14, label="holds without a theorem")
     if measured is not None:
         axes.plot([max(measured, left), bound], [row, row], color="0.8", zorder=1)
         interval = (record["measurement"] or {}).get("interval")
@@ -60,4 +62,5 @@ def _draw_row(axes: Axes, row: int, record: Record, left: float) -> None:
     quantity = record["quantity"][:52]
     axes.text(-0.02, row + 0.05, quantity, ha="right", va="top", fontsize=8, color="0.35", **text)
     beside = "not measured" if measured is None else f"measured {measured:.3g}"
-    axes.text(1.02, row, f"{record['theoretical']:.3g}, {beside}", va="center", fontsize=9, **text)
+    claim = outwards(record["theoretical"], record["side"])
+    axes.text(1.02, row, f"{claim}, {beside}", va="center", fontsize=9, **text)

@@ -75,7 +75,7 @@ def evaluate_bounds(
         except Unavailable as error:
             records.append(_blank(name, str(error)))
         except ConditionViolated as error:
-            record = _blank(name, f"violated: {error.condition}")
+            record = _blank(name, f"violated condition: {error.condition}")
             records.append(record | {"conditions": {error.condition: "violated"}})
         except Exception as error:
             warnings.append(f"The bound {name!r} failed, and logs no number: {error!r}")
@@ -127,14 +127,17 @@ def _record(
     inputs = {**inputs, **trusted}
     conditions = dict(value.conditions)
     on_training_rows = any(quantity.rows == "train" for quantity in inputs.values())
-    if evidence.outline.sampling == "shots" and on_training_rows and INDEPENDENT in conditions:
-        conditions[INDEPENDENT] = "violated"
+    if on_training_rows and INDEPENDENT in conditions:
+        if evidence.outline.sampling == "shots":
+            conditions[INDEPENDENT] = "violated"
+        if evidence.filled_from_train:
+            conditions["missing values filled in without the training rows"] = "violated"
     arguments = {key: v if math.isfinite(v) else str(v) for key, v in value.arguments.items()}
     violated = [condition for condition, state in conditions.items() if state == "violated"]
     assumed = {condition for condition, state in conditions.items() if state == "assumed"}
     theoretical, vacuous, reason = _finite(value.theoretical), None, value.reason
     if violated:
-        theoretical, reason = None, f"violated: {'; '.join(violated)}"
+        theoretical, reason = None, f"violated condition: {'; '.join(violated)}"
     elif theoretical is None:
         reason = reason or "the bound is not finite"
     else:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -69,7 +70,8 @@ def manual(name: str) -> str:
         shown = "optional" if default is None else f"default {str(default).lower()}"
         keys.append(f"  {key}" + ("" if default is parameter.empty else f" ({shown})"))
     heading = f"{name}: {formula.quantity} ({WORTH[formula.validity]})"
-    return "\n".join([heading, "", inspect.getdoc(formula.function) or "", "", "Keys:", *keys])
+    text = re.sub(r"\n\n::|:(?=:$)|`", "", inspect.getdoc(formula.function) or "", flags=re.M)
+    return "\n".join([heading, "", text, "", "Keys:", *keys])
 
 
 def calculate(

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from rich.console import Console
+
+from robust_transfer.theory.rounding import outwards
 
 Record = Mapping[str, Any]
 _MAX_LINES = 3
@@ -24,10 +25,10 @@ def print_bounds(console: Console, bounds: Sequence[Record]) -> None:
     others = [bound for bound in numbers if not bound["guaranteed"]]
     vacuous = sum(bool(bound["vacuous"]) for bound in others)
     sections = {
-        "Guaranteed, each on its own, if the rows are independent draws:": [
-            _guarantee(bound) for bound in numbers if bound["guaranteed"]
-        ],
-        f"Not guarantees ({len(others)} bounds, {vacuous} of them vacuous):": _by_quantity(others),
+        "Guaranteed, each on its own, if the rows are fresh, independent draws:": _guarantees(
+            [bound for bound in numbers if bound["guaranteed"]]
+        ),
+        f"Not guarantees ({vacuous} of {len(others)} are vacuous):": _by_quantity(others),
         "No number:": _by_reason(withheld),
     }
     for heading, lines in sections.items():
@@ -39,20 +40,20 @@ def print_bounds(console: Console, bounds: Sequence[Record]) -> None:
 
 
 def _claim(bound: Record) -> str:
-    """Rounded outwards, so that what is printed still holds."""
-    lower = bound.get("side") == "lower"
-    context = Context(prec=3, rounding=ROUND_FLOOR if lower else ROUND_CEILING)
-    value = float(context.create_decimal(repr(bound["theoretical"])))
-    return f"{bound['quantity']} {'≥' if lower else '≤'} {value:.3g}"
+    sign = "≥" if bound["side"] == "lower" else "≤"
+    return f"{bound['quantity']} {sign} {outwards(bound['theoretical'], bound['side'])}"
 
 
 def _measured(bound: Record) -> str:
-    return "not measured" if bound["empirical"] is None else f"measured {bound['empirical']:.3g}"
+    if bound["empirical"] is not None:
+        return f"measured {bound['empirical']:.3g}"
+    return f"not measured: {bound['reason']}" if bound["reason"] else "not measured"
 
 
-def _guarantee(bound: Record) -> str:
-    vacuous = ", vacuous" if bound["vacuous"] else ""
-    return f"{_claim(bound)} ({bound['name']}{vacuous}); {_measured(bound)}"
+def _guarantees(bounds: Sequence[Record]) -> list[str]:
+    lines = [f"{_claim(b)} ({b['name']}); {_measured(b)}" for b in bounds if not b["vacuous"]]
+    vacuous = ", ".join(bound["name"] for bound in bounds if bound["vacuous"])
+    return lines + [f"vacuous here: {vacuous}"] * bool(vacuous)
 
 
 def _doubt(bound: Record) -> str:
@@ -65,13 +66,18 @@ def _doubt(bound: Record) -> str:
     return "rows in doubt" if bound["warnings"] else "assumed conditions"
 
 
+def _interest(group: Sequence[Record]) -> tuple[bool, int]:
+    """A rate's value means nothing, so it comes last. Otherwise, the most bounds come first."""
+    return group[0]["name"].endswith("_rate"), -len(group)
+
+
 def _by_quantity(bounds: Sequence[Record]) -> list[str]:
-    """For each quantity, its best-founded bound. Quantities with the most bounds come first."""
+    """For each quantity, its best-founded bound."""
     groups: dict[str, list[Record]] = defaultdict(list)
     for bound in bounds:
         groups[bound["quantity"]].append(bound)
     order, lines = ["proved", "as_published", "unknown_constants", "refuted"], []
-    for group in sorted(groups.values(), key=len, reverse=True)[:_MAX_LINES]:
+    for group in sorted(groups.values(), key=_interest)[:_MAX_LINES]:
         best = min(group, key=lambda b: (order.index(b["validity"]), b["theoretical"]))
         lines.append(f"{_claim(best)} ({best['name']}, {_doubt(best)}); {_measured(best)}")
     return lines

@@ -89,6 +89,8 @@ class Tasks:
     """What the dataset inferred or chose, such as the kind of label and the split."""
     positions: Mapping[str, Tensor] = field(default_factory=dict)
     """Where the rows of `train`, `validation` and `test` stand in the data, counted from 0."""
+    filled_from_train: bool = False
+    """Whether missing values were filled in from the training rows, which ties those together."""
 
     @property
     def described_inputs(self) -> Inputs:

@@ -118,6 +118,7 @@ def _evidence(
         truth=tasks.truth,
         caveats=tasks.caveats,
         cautions=tasks.cautions,
+        filled_from_train=tasks.filled_from_train,
         reports=reports,
         algorithm=job.config.algorithm,
         effort=Effort(

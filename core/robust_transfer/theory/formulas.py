@@ -105,6 +105,7 @@ def _norm_bound(*, empirical_auxiliary_risk: float, regularization: float) -> fl
 
 
 _EXCESS, _GAP = "excess robust risk", "robust generalisation gap"
+_RATE = f"{_EXCESS}, as a rate without constants"
 _COMPLEXITY = "robust complexity"
 _LOCAL = f"local {_COMPLEXITY}"
 _UNKNOWN: Validity = "unknown_constants"
@@ -145,12 +146,12 @@ FORMULAS: dict[str, Formula] = {
         formulas_mtrl.local_complexity, f"target {_LOCAL}", _UNKNOWN, _MEAN
     ),
     "mtrl_lipschitz_rate": Formula(
-        formulas_mtrl.rate, _EXCESS, _UNKNOWN, fixed={"source_risk": None, "target_risk": None}
+        formulas_mtrl.rate, _RATE, _UNKNOWN, fixed={"source_risk": None, "target_risk": None}
     ),
-    "mtrl_smooth_rate": Formula(formulas_mtrl.rate, _EXCESS, _UNKNOWN),
-    "mtrl_attack_factor": Formula(formulas_mtrl.attack_factor, "attack factor", _UNKNOWN, _MEAN),
+    "mtrl_smooth_rate": Formula(formulas_mtrl.rate, _RATE, _UNKNOWN),
+    "mtrl_attack_factor": Formula(formulas_mtrl.attack_factor, "attack factor", _UNKNOWN),
     "mtrl_inflated_size": Formula(
-        formulas_mtrl.inflated_size, "log size of the inflated sample", _UNKNOWN, _MEAN
+        formulas_mtrl.inflated_size, "log size of the inflated sample", _UNKNOWN
     ),
     "htl_theorem_2_1": Formula(_on_average_gap, _GAP, "refuted", fixed={"printed": True}),
     "htl_theorem_3_1": Formula(rerm.theorem_3_1_gap, _GAP, "as_published"),

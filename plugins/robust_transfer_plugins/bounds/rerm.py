@@ -28,7 +28,8 @@ def class_is_fixed(run: RunOutline, allowed: tuple[str, ...] = ()) -> dict[str, 
     """Everything but h must be settled before the rows are seen."""
     fitted = [part for part in run.facts.get("class_depends_on_rows", ()) if part not in allowed]
     return {
-        **from_host(run, "auxiliary models that never saw the rows", "a threat fixed in advance"),
+        **from_host(run, "no training row among the auxiliary models' sources"),
+        **from_host(run, "a threat fixed in advance"),
         "beta fixed in advance": checked(run.facts.get("beta_chosen_by", "fixed") == "fixed"),
         f"{' and '.join(fitted) or 'features'} fixed in advance": checked(not fitted),
         "a penalised bias": checked(not run.setup.head.free_bias),

@@ -98,7 +98,11 @@ class Table(Dialect, Labelled):
         inputs = Inputs((len(names),), names, tuple(np.flatnonzero(encoded).tolist()), encoding)
         tasks = self.build(plan, lambda at: table_features.encode(features, kept[at]), inputs)
         positions = {use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()}
-        return replace(tasks, warnings=tuple(warnings), positions=positions)
+        reference = by_use["reference"] if plan.sources else slice(0)
+        filled = impute and any(f.absent.any() and f.absent[reference].all() for f in features)
+        return replace(
+            tasks, warnings=tuple(warnings), positions=positions, filled_from_train=filled
+        )
 
     @staticmethod
     def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:

@@ -93,9 +93,7 @@ def _comparison(known: Quantities) -> list[Quantity]:
             return _on_truth(known, truth)
     if known.evidence.effort.best_in_class:
         return _on_more_data(known)
-    raise Unavailable(
-        "the best risk in the class is unknown; evaluation.best_in_class=true estimates it"
-    )
+    raise Unavailable("it takes evaluation.best_in_class=true")
 
 
 def _comparator_risk(known: Quantities) -> Quantity:

@@ -16,7 +16,7 @@ _NOTE = "by adapting again with a held-out row in place of a training row"
 def _measured(known: Quantities) -> Stability:
     evidence, facts = known.evidence, known.evidence.outline.facts
     if not evidence.effort.stability_refits:
-        raise Unavailable("measuring stability retrains; set evaluation.stability_refits")
+        raise Unavailable("it takes evaluation.stability_refits")
     if facts.get("class_depends_on_rows"):
         raise Unavailable("the features change with the rows, so two fits' weights do not compare")
 
