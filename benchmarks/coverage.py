@@ -38,7 +38,7 @@ class Square:
     side = 50.0
     target_head = np.array([0.08, 0.0])
     """The slopes of the log odds of the label 1."""
-    auxiliary = np.array([0.02, 0.01, 0.0])
+    auxiliary = np.array([0.06, 0.02, 0.0])
     """The auxiliary model's weights, with the bias last."""
 
     def draw(self, name, head, rows, generator):
@@ -67,15 +67,15 @@ class Square:
         }
 
     def config(self, bounds, rows):
-        task = self.draw("target", self.target_head, rows + 20, stream(0, "square"))
-        split = np.array(["train"] * rows + ["test"] * 20)
+        task = self.draw("target", self.target_head, rows + 200, stream(0, "square"))
+        split = np.array(["train"] * rows + ["test"] * 200)
         model, weights = torch.nn.Linear(2, 1), torch.tensor(self.auxiliary)
         model.load_state_dict({"weight": weights[None, :2], "bias": weights[2:]})
         return {
             "data": {"name": "arrays", "x": task.x.numpy(), "y": task.y.numpy(), "split": split},
             "threat": {"name": "linf", "eps": 3, "domain": [-self.side, self.side]},
             "auxiliary": [model],
-            "algorithm": {"name": "arerm", "lam": 5000.0},
+            "algorithm": {"name": "arerm", "lam": 50_000.0},
             "evaluation": {"attacks": [], "certifiers": []},
             "bounds": bounds,
             "baselines": {},
@@ -96,7 +96,7 @@ def _config(algorithm, bounds, eps, attacks=(), **data):
     }
 
 
-_PACBAYES = {"name": "pacbayes", "prior_size": 30, "steps": 6, "learning_rate": 0.45, "draws": 1000}
+_PACBAYES = {"name": "pacbayes", "prior_size": 30, "steps": 4, "learning_rate": 0.6, "draws": 300}
 _HEAD = {"objective": "standard", "epochs": 2, "batch_size": 20_000, "learning_rate": 0.2}
 _SGD = {
     "name": "mtrl",

@@ -14,7 +14,10 @@ from robust_transfer.experiment.theory import final_bounds
 
 def bounds_of(config, *overrides):
     """The run's records by name. Its figure and quantities land in the working directory."""
-    learner, model = learn(config, *overrides)
+    return records_of(*learn(config, *overrides))
+
+
+def records_of(learner, model):
     tasks, plan = learner.job.tasks, plan_of(learner.job)
     reports = {name: assess(model, getattr(tasks, name), plan) for name in ("train", "test")}
     records, warnings = final_bounds(learner, model, reports, Path())

@@ -1,9 +1,11 @@
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from with_bounds import bounds_of
 
 TRAINING = {"objective": "standard", "epochs": 20, "learning_rate": 0.3, "batch_size": 2000}
 SCRATCH = {"algorithm": {"name": "scratch", "target": TRAINING}, "bounds": ["margin"]}
@@ -126,6 +128,20 @@ def test_violated_conditions_give_no_number(untracked, overrides, sampling, cond
     record = run.bounds["margin"]
     assert (record["theoretical"], record["guaranteed"]) == (None, False)
     assert condition in record["reason"]
+
+
+@pytest.mark.parametrize(("sources", "guaranteed"), [(None, False), ("site", True)])
+def test_values_imputed_from_the_training_rows_tie_them_together(sources, guaranteed):
+    values = np.random.default_rng(0).normal(size=(400, 2))
+    lines = [f"{'ab'[i % 2]},{u},{v if i % 7 else ''},{int(u > v)}" for i, (u, v) in enumerate(values)]
+    Path("rows.csv").write_text("\n".join(["site,u,v,y", *lines]))
+    data = {"name": "table", "path": "rows.csv", "label_column": "y", "missing": "impute"}
+    data |= {"task_column": sources, "target_task": sources and "a"}
+    config = {"data": data, "threat": {"name": "linf", "eps": 0.01}, "algorithm": "arerm"}
+    records = bounds_of(config | {"representation": "identity", "bounds": ["margin", "holdout"]})
+    assert records["holdout"]["guaranteed"]
+    assert records["margin"]["guaranteed"] == guaranteed
+    assert guaranteed or "missing values" in records["margin"]["reason"]
 
 
 def test_a_threat_sized_on_the_sources_is_allowed(untracked):

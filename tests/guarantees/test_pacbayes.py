@@ -166,7 +166,7 @@ def test_mistakes_are_refused_before_training(override, message):
 def test_the_shipped_config_learns_the_quickstart_s_representation():
     ours, theirs = (read(name).resolved() for name in ("pacbayes", "quickstart"))
     assert ours["algorithm"]["source"] == theirs["algorithm"]["source"]
-    assert ours["data"] == theirs["data"] | {"train_size": 200}
+    assert ours["data"] == theirs["data"] | {"train_size": "200"}
 
 
 @pytest.mark.slow
