@@ -8,5 +8,5 @@ representation: identity
 loss: logistic
 attack: exact_linear
 algorithm: {name: psat, lam: 2.5, step_constant: 0.5, with_replacement: true}
-evaluation: {stability_refits: 8}
+evaluation: {stability_refits: 4}
 baselines: {}

@@ -93,7 +93,13 @@ def test_margin_complexity_is_the_mean_over_every_sign_vector(order, radius):
     signs = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=6)))
     true = float((signs @ margins.T).amax(dim=1).mean() / 6)
     found = rademacher.margin_complexity(
-        x=task.x, y=task.y, weight_radius=2, radius=radius, order=order, generator=seeded(), draws=4000
+        x=task.x,
+        y=task.y,
+        weight_radius=2,
+        radius=radius,
+        order=order,
+        generator=seeded(),
+        draws=4000,
     )
     assert found.value == pytest.approx(true, rel=0.02)
     assert found.interval[0] < found.value < found.interval[1]
@@ -163,19 +169,29 @@ def test_best_in_class_risk_of_a_noisy_line_is_its_noise():
         return Task("line", x, x[:, 0] + 0.5 * torch.randn(4000, generator=seeded(seed + 9)), None)
 
     losses = best_head_losses(
-        body=nn.Flatten(), plenty=rows(0), test=rows(1), threat=L2(0.0), loss=Squared(), generator=seeded()
+        body=nn.Flatten(),
+        plenty=rows(0),
+        test=rows(1),
+        threat=L2(0.0),
+        loss=Squared(),
+        generator=seeded(),
     )
     assert float(losses.mean()) == pytest.approx(0.25, abs=0.02)
 
 
 def test_no_row_is_scored_by_a_rival_that_learnt_from_it():
-    train, heldout = (Task("t", torch.arange(a, b)[:, None], torch.zeros(b - a), None) for a, b in ((0, 4), (4, 11)))
+    train, heldout = (
+        Task("t", torch.arange(a, b)[:, None], torch.zeros(b - a), None)
+        for a, b in ((0, 4), (4, 11))
+    )
 
     def losses(seen, rows):
         assert len(seen) > len(train) and not torch.isin(rows.x, seen.x).any()
         return rows.x[:, 0]
 
-    found = cross_fitted_losses(learn=lambda rows: rows, losses=losses, train=train, heldout=heldout)
+    found = cross_fitted_losses(
+        learn=lambda rows: rows, losses=losses, train=train, heldout=heldout
+    )
     assert found.tolist() == list(range(4, 11))
 
 
@@ -210,7 +226,9 @@ def test_gradient_and_smoothness_constants_of_least_squares_are_their_closed_for
     in_weights, in_input = constants.smoothness_constants(**setting, generator=seeded())
     mixed = 2 * (x[:, :, None] * w.detach() + residuals[:, None, None] * torch.eye(3))
     assert in_weights.value == pytest.approx(2 * float(x.square().sum(dim=1).max()), rel=1e-4)
-    assert in_input.value == pytest.approx(float(torch.linalg.matrix_norm(mixed, 2).max()), rel=0.01)
+    assert in_input.value == pytest.approx(
+        float(torch.linalg.matrix_norm(mixed, 2).max()), rel=0.01
+    )
 
 
 def test_input_lipschitz_of_a_matrix_is_its_spectral_norm():
@@ -230,7 +248,11 @@ def test_sizes_over_a_threat_and_its_domain():
 
 def test_closed_form_diversity_of_orthogonal_heads_is_one_over_their_number():
     nu, eps = diversity.closed_form_diversity(
-        source_heads=torch.eye(4), target_head=torch.eye(4)[0], feature_energy=4, generator=seeded(), ridge=0
+        source_heads=torch.eye(4),
+        target_head=torch.eye(4)[0],
+        feature_energy=4,
+        generator=seeded(),
+        ridge=0,
     )
     assert (nu.value, eps.value) == pytest.approx((0.25, 0.0))
     assert nu.interval[0] == 0  # a resample can lack the one task that matters

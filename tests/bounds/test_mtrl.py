@@ -36,7 +36,9 @@ def test_the_shipped_config_logs_every_theorem_and_none_as_a_guarantee():
     assert seventh["theoretical"] == pytest.approx(2 * seventh["terms"]["attack_factor"] * clean)
     assert seventh["inputs"]["leading_constant"]["origin"] == "assumed"
     for side in ("source", "target"):
-        sizes = (known[f"{side}/{kind}_complexity"]["value"] for kind in ("local", "robust", "class"))
+        sizes = (
+            known[f"{side}/{kind}_complexity"]["value"] for kind in ("local", "robust", "class")
+        )
         assert next(sizes) < next(sizes) < next(sizes)
     assert Path("bounds.png").read_bytes().startswith(b"\x89PNG")
 
@@ -66,7 +68,12 @@ def test_a_violated_condition_is_named_and_withholds_the_number():
 
 
 def test_settings_replace_estimates_and_are_checked():
-    given = {"name": "mtrl_theorem_2", "diversity": 0.5, "diversity_slack": 0.25, "scale_constant": 2}
+    given = {
+        "name": "mtrl_theorem_2",
+        "diversity": 0.5,
+        "diversity_slack": 0.25,
+        "scale_constant": 2,
+    }
     record = bounds_of(small(bounds=[given]))["mtrl_theorem_2"]
     assert record["terms"]["diversity_slack"] == 0.25 and record["arguments"]["scale_constant"] == 2
     assert "diversity/nu" not in stored_quantities()
@@ -94,7 +101,9 @@ def test_real_data_a_finite_threat_and_the_estimators_that_retrain():
 
 def test_a_pool_of_representations_can_supply_the_diversity():
     short = ("algorithm.target.min_steps=40", "algorithm.source.min_steps=100", "data.sources=4")
-    records = bounds_of("theory-mtrl", *short, "bounds=[mtrl_theorem_1]", "evaluation.diversity_pool=3")
+    records = bounds_of(
+        "theory-mtrl", *short, "bounds=[mtrl_theorem_1]", "evaluation.diversity_pool=3"
+    )
     nu = records["mtrl_theorem_1"]["inputs"]["diversity/nu"]
     assert 0.1 < nu["value"] < 10 and (nu["errs"], nu["rows"]) == ("up", "heldout")
 
@@ -106,5 +115,7 @@ def test_hooks_in_training_read_no_test_row_and_leave_the_random_state_alone():
     metrics = bounds_in_training(learner, Stage("target", model, [], Training()))
     assert torch.equal(state, torch.get_rng_state())
     sides = ("theoretical", "empirical")
-    assert {f"bound/{name}/{side}" for name in LIPSCHITZ + SMOOTH for side in sides} <= metrics.keys()
+    assert {
+        f"bound/{name}/{side}" for name in LIPSCHITZ + SMOOTH for side in sides
+    } <= metrics.keys()
     assert not any("holdout" in name for name in metrics)

@@ -14,7 +14,9 @@ from robust_transfer.contracts import BoundValue, Quantity
 from robust_transfer.experiment.theory import _evidence
 from robust_transfer.theory.conditions import require
 
-SOUND = BoundValue("error", 0.3001, 0.2, "proved", "high_probability", 1.0, {"independent rows": "assumed"})
+SOUND = BoundValue(
+    "error", 0.3001, 0.2, "proved", "high_probability", 1.0, {"independent rows": "assumed"}
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ def test_a_quantity_that_fails_is_tried_once_and_stops_nothing(evidence, monkeyp
 
 
 def test_the_terminal_gives_guarantees_first_and_rounds_them_outwards(evidence):
-    bounds = {f"paper_{i}": Reads(changes={"validity": "refuted", "quantity": f"q{i}"}) for i in range(9)}
+    bounds = {
+        f"paper_{i}": Reads(changes={"validity": "refuted", "quantity": f"q{i}"}) for i in range(9)
+    }
     bounds |= {"broken": Reads(changes={"conditions": {"convex": "violated"}}), "sound": Reads()}
     console = Console(record=True, width=100)
     print_bounds(console, evaluate_bounds(bounds, evidence)[0])

@@ -133,7 +133,9 @@ def test_violated_conditions_give_no_number(untracked, overrides, sampling, cond
 @pytest.mark.parametrize(("sources", "guaranteed"), [(None, False), ("site", True)])
 def test_values_imputed_from_the_training_rows_tie_them_together(sources, guaranteed):
     values = np.random.default_rng(0).normal(size=(400, 2))
-    lines = [f"{'ab'[i % 2]},{u},{v if i % 7 else ''},{int(u > v)}" for i, (u, v) in enumerate(values)]
+    lines = [
+        f"{'ab'[i % 2]},{u},{v if i % 7 else ''},{int(u > v)}" for i, (u, v) in enumerate(values)
+    ]
     Path("rows.csv").write_text("\n".join(["site,u,v,y", *lines]))
     data = {"name": "table", "path": "rows.csv", "label_column": "y", "missing": "impute"}
     data |= {"task_column": sources, "target_task": sources and "a"}

@@ -13,7 +13,9 @@ def check_run(known: Quantities) -> dict[str, Condition]:
     evidence = known.evidence
     # A solver's stage carries no settings, but the algorithm has them under the stage's name.
     trainings = (
-        stage.training if isinstance(stage, Stage) else getattr(evidence.algorithm, stage.name, None)
+        stage.training
+        if isinstance(stage, Stage)
+        else getattr(evidence.algorithm, stage.name, None)
         for stage in (fitted.stage for fitted in evidence.fits.values())
     )
     robust = all(map(_is_robust, trainings))

@@ -66,7 +66,8 @@ def manual(name: str) -> str:
     formula = _formula(name)
     keys = []
     for key, parameter in formula.parameters.items():
-        default = "samples" if key == "steps" else _DEFAULTS.get(key, parameter.default)
+        one_pass = key == "steps" and "samples" in formula.parameters
+        default = "samples" if one_pass else _DEFAULTS.get(key, parameter.default)
         shown = "optional" if default is None else f"default {str(default).lower()}"
         keys.append(f"  {key}" + ("" if default is parameter.empty else f" ({shown})"))
     heading = f"{name}: {formula.quantity} ({WORTH[formula.validity]})"
@@ -83,12 +84,13 @@ def calculate(
     )
     varied = _varied(name, reach, vary)
     needed = [key for key, p in formula.parameters.items() if p.default is p.empty]
-    missing = [key for key in needed if key not in (*given, *varied, "steps")]
+    implied = ["steps"] if "steps" in needed and "samples" in needed else []
+    missing = [key for key in needed if key not in (*given, *varied, *implied)]
     require(not missing, f"{name} also needs {', '.join(missing)}.")
 
     def at(size: int) -> dict[str, Any]:
         arguments = resized(given, dict.fromkeys(varied, size))
-        return {"steps": arguments["samples"], **arguments} if "steps" in needed else arguments
+        return {"steps": arguments["samples"], **arguments} if implied else arguments
 
     try:
         size = None

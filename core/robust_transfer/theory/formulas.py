@@ -136,15 +136,11 @@ FORMULAS: dict[str, Formula] = {
     ),
     "mtrl_theorem_4": Formula(mtrl_smooth.theorem_4_excess_risk, _EXCESS, "as_published"),
     "mtrl_theorem_5": Formula(formulas_mtrl.theorem_5, _EXCESS, _UNKNOWN),
-    "mtrl_theorem_6": Formula(
-        formulas_mtrl.local_complexity, f"source {_LOCAL}", _UNKNOWN, _MEAN
-    ),
+    "mtrl_theorem_6": Formula(formulas_mtrl.local_complexity, f"source {_LOCAL}", _UNKNOWN, _MEAN),
     "mtrl_theorem_7": Formula(
         formulas_mtrl.robust_complexity, f"target {_COMPLEXITY}", _UNKNOWN, _MEAN
     ),
-    "mtrl_theorem_8": Formula(
-        formulas_mtrl.local_complexity, f"target {_LOCAL}", _UNKNOWN, _MEAN
-    ),
+    "mtrl_theorem_8": Formula(formulas_mtrl.local_complexity, f"target {_LOCAL}", _UNKNOWN, _MEAN),
     "mtrl_lipschitz_rate": Formula(
         formulas_mtrl.rate, _RATE, _UNKNOWN, fixed={"source_risk": None, "target_risk": None}
     ),
@@ -163,9 +159,7 @@ FORMULAS: dict[str, Formula] = {
     "htl_theorem_a1": Formula(rerm_complexity.theorem_a1_gap, _GAP, "proved"),
     "htl_lemma_a3": Formula(_norm_bound, "norm of the hypothesis", "proved"),
     "htl_theorem_a5": Formula(rerm_complexity.theorem_a5_complexity, _LOCAL, "refuted", _MEAN),
-    "htl_theorem_a6": Formula(
-        rerm_complexity.theorem_a6_complexity, _LOCAL, "as_published", _MEAN
-    ),
+    "htl_theorem_a6": Formula(rerm_complexity.theorem_a6_complexity, _LOCAL, "as_published", _MEAN),
     "htl_theorem_a7": Formula(rerm.theorem_a7_gap, _GAP, "as_published"),
     "htl_lemma_b4": Formula(psat.lemma_b4_gradient_norm, "robust gradient norm", "proved", _MEAN),
     "htl_lemma_4_1": Formula(psat.lemma_4_1_distance, "parameter distance", "proved", _MEAN),

@@ -37,7 +37,9 @@ class _OnPSAT(OnHypothesis):
         return {**super().setting(run), "a smooth loss": checked(smooth)}
 
     def conditions(self, run: RunOutline) -> dict[str, Condition]:
-        departures = [name for name in run.facts.get("departures", ()) if name not in self.tolerated]
+        departures = [
+            name for name in run.facts.get("departures", ()) if name not in self.tolerated
+        ]
         fixed = run.facts.get("step_constant_chosen_by") == "fixed"
         return {
             **super().conditions(run),

@@ -64,7 +64,9 @@ def _of_loss(name: Constant, known: Quantities) -> Quantity:
 
 def _in_weights(name: Constant, power: int, known: Quantities) -> Quantity:
     constant, features = _of_loss(name, known), known.get("psat/feature_norm")
-    return derived(constant.value * features.value**power, constant, features, note="in the weights")
+    return derived(
+        constant.value * features.value**power, constant, features, note="in the weights"
+    )
 
 
 def _input_smoothness(known: Quantities) -> Quantity:
@@ -77,7 +79,9 @@ def _input_smoothness(known: Quantities) -> Quantity:
         return known.get("psat/sampled_input_smoothness")
     slope, bend = _of_loss("lipschitz", known), _of_loss("smoothness", known)
     features, radius = known.get("psat/feature_norm"), known.get("psat/radius")
-    value = slope.value * stretch + bend.value * features.value * (radius.value * stretch + auxiliary)
+    value = slope.value * stretch + bend.value * features.value * (
+        radius.value * stretch + auxiliary
+    )
     return derived(value, slope, bend, features, radius, note="in the Euclidean norm of the input")
 
 
