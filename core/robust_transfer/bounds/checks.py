@@ -32,7 +32,7 @@ def check_run(known: Quantities) -> dict[str, Condition]:
 def _is_robust(training: object) -> bool:
     if not isinstance(training, Training):
         return True
-    plain = training.class_weight == "none" and not training.clean_weight
+    plain = training.class_weight == "none" and training.clean_weight < 1
     return plain and training.objective in _ROBUST
 
 

@@ -1,4 +1,4 @@
-"""A model of hypothesis transfer taken apart: h + Σ β_j f_j, with h in the penalty's coordinates."""
+"""A model of hypothesis transfer taken apart: h + Σ β_j f_j, in the penalty's coordinates."""
 
 import math
 from collections.abc import Mapping

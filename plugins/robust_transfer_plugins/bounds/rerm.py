@@ -122,7 +122,7 @@ class Theorem32Printed(_Section3):
 
 @dataclass(frozen=True)
 class TheoremA5(_Section3):
-    """The local complexity of a kernel class's robust losses, as printed. It has counterexamples."""
+    """The local complexity of a kernel class's robust losses, as printed. It is false."""
 
     formula = "htl_theorem_a5"
     inputs: ClassVar = {**_COMMON, **_LAM}
