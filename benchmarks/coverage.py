@@ -19,13 +19,13 @@ import numpy as np
 import torch
 from scipy import special, stats
 
-from robust_transfer.contracts import Task
+from robust_transfer.contracts import Fitted, Task
 from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.theory import _evaluate, _evidence
 from robust_transfer.randomness import stream
 from robust_transfer.training.devices import World
-from robust_transfer.training.fitter import Ledger
+from robust_transfer.training.fitter import Fitter, Ledger
 
 CLIP = 0.5
 BLIND_DRAWS = 40
@@ -97,12 +97,9 @@ def _config(algorithm, bounds, eps, attacks=(), **data):
 
 
 _PACBAYES = {"name": "pacbayes", "prior_size": 30, "steps": 4, "learning_rate": 0.6, "draws": 300}
-_HEAD = {"objective": "standard", "epochs": 2, "batch_size": 20_000, "learning_rate": 0.2}
-_SGD = {
-    "name": "mtrl",
-    "target": {**_HEAD, "optimizer": "sgd", "learning_rate": 1.0},
-    "solver": "gradient",
-}
+_MTRL = {"name": "mtrl", "target": {"objective": "standard", "lam": 0.2}}
+_TUNED = {**_MTRL, "target": {"objective": "standard", "lam": "cv"}}
+_TUNED |= {"lam_grid": [1, 0.1], "folds": 2}
 _LOSSES = [{"name": name, "clip": CLIP} for name in ("holdout_loss", "holdout_loss_lower")]
 _GAPS = ["htl_theorem_a1", "rerm_stability", "average_stability", "htl_theorem_2_1"]
 SCENARIOS = {
@@ -115,8 +112,8 @@ SCENARIOS = {
         train_size=200,
     ),
     "multiclass": _config(_PACBAYES, ["pacbayes"], 0.13, kind="multiclass", train_size=400),
-    "margin": _config(_SGD, ["margin"], 0.18, train_size=4000),
-    "regression": _config(_SGD, _LOSSES, 0.05, ["exact_linear"], kind="regression", train_size=20),
+    "margin": _config(_TUNED, ["margin"], 0.18, train_size=4000),
+    "regression": _config(_MTRL, _LOSSES, 0.1, ["exact_linear"], kind="regression", train_size=20),
     "gap": Square().config([*_GAPS, "htl_lemma_a3"], rows=4000),
 }
 
@@ -225,6 +222,17 @@ def _claims(learner, model, eps):
             yield claim.broken("no square root", claim.value**2)
 
 
+class DirectFitter(Fitter):
+    """Steps a solver in a bare loop. Starting Lightning would take longer than these solves."""
+
+    def __call__(self, stage):
+        steps, done = 0, False
+        while not done and steps < stage.max_steps:
+            (objective, done), steps = stage.step(), steps + 1
+        fitted = self.ledger.fits[f"{self.path}/{stage.name}"] = Fitted(stage, objective, steps, 0)
+        return fitted
+
+
 def _draw(job, transferred, seed, blind):
     """The claims of one run on fresh rows. A blind run trains and certifies with no threat."""
     truth, threat = job.tasks.truth, job.config.threat.scaled(0.0 if blind else 1.0)
@@ -239,7 +247,9 @@ def _draw(job, transferred, seed, blind):
         tasks=replace(job.tasks, train=train, test=test),
     )
     learner = Learner(drawn, World(), Ledger(), transferred=transferred)
-    for claim in _claims(learner, learner._adapt(train, "adapt"), job.config.threat.eps):
+    fit = DirectFitter(drawn.setup, job.registry, seed, "adapt", World(), learner.ledger)
+    model = job.config.algorithm.adapt(transferred, train, fit).eval()
+    for claim in _claims(learner, model, job.config.threat.eps):
         if not blind:
             yield claim
         elif claim.upper and "broken" not in claim.name:

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from small import learn
 
 from robust_transfer.cli.calculator import calculate
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.theory import final_bounds
+from small import learn
 
 
 def bounds_of(config, *overrides):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import special
-from small import learn
-from transfer import linear
-from with_bounds import assert_logged, bounds_of, records_of, stored_quantities
 
 from robust_transfer.contracts import SolverStage
 from robust_transfer.experiment.theory import bounds_in_training
+from small import learn
+from transfer import linear
+from with_bounds import assert_logged, bounds_of, records_of, stored_quantities
 
 GAPS = ["htl_theorem_a1", "rerm_stability", "average_stability"]
 SECTION_3 = ["htl_theorem_3_1", "htl_theorem_a5"]

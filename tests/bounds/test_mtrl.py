@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from small import learn, small
-from with_bounds import assert_logged, bounds_of, stored_quantities
 
 from robust_transfer import InputError
 from robust_transfer.contracts import Stage, Training
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.theory import bounds_in_training
+from small import learn, small
+from with_bounds import assert_logged, bounds_of, stored_quantities
 
 LIPSCHITZ = [*(f"mtrl_theorem_{number}" for number in (1, 2, 3, 7)), "mtrl_lipschitz_rate"]
 SMOOTH = [*(f"mtrl_theorem_{number}" for number in (4, 5, 6, 8)), "mtrl_smooth_rate"]

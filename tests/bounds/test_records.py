@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 from rich.console import Console
-from small import learn, small
 
 from robust_transfer.bounds import quantities
 from robust_transfer.bounds.records import bound_metrics, evaluate_bounds
@@ -13,6 +12,7 @@ from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.contracts import BoundValue, Quantity
 from robust_transfer.experiment.theory import _evidence
 from robust_transfer.theory.conditions import require
+from small import learn, small
 
 SOUND = BoundValue(
     "error", 0.3001, 0.2, "proved", "high_probability", 1.0, {"independent rows": "assumed"}

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+
 from with_bounds import bounds_of
 
 TRAINING = {"objective": "standard", "epochs": 20, "learning_rate": 0.3, "batch_size": 2000}
