@@ -59,7 +59,8 @@ def plugin_file(body, hook="register_attacks", offers='{"mine": Mine}', name="mi
     Path(name).write_text(
         "from dataclasses import dataclass\nimport torch\nfrom robust_transfer import hookimpl\n"
         "from robust_transfer.contracts import *\n\n"
-        f"@dataclass(frozen=True)\nclass Mine:\n{textwrap.indent(textwrap.dedent(body), '    ')}\n\n"
+        "@dataclass(frozen=True)\nclass Mine:\n"
+        f"{textwrap.indent(textwrap.dedent(body), '    ')}\n\n"
         f"@hookimpl\ndef {hook}():\n    return {offers}\n"
     )
     return name

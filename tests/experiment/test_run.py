@@ -171,7 +171,10 @@ def test_bounds_become_curves_that_never_read_test_rows(store):
 
 
 def test_an_unknown_layer_is_announced_and_loads_through_its_plugin(store):
-    body = "def build(self, shape):\n    return torch.nn.Sequential(torch.nn.Linear(shape[0], 4), torch.nn.Mish())"
+    body = """
+    def build(self, shape):
+        return torch.nn.Sequential(torch.nn.Linear(shape[0], 4), torch.nn.Mish())
+    """
     file = plugin_file(body, "register_representations")
     config = small(representation="mine")
     assert "Mish" in prepare(config, plugins=[file]).warnings[0]

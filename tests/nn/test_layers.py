@@ -13,6 +13,7 @@ from robust_transfer.nn import (
     unknown_layers,
 )
 from robust_transfer.nn.graph import from_graph, to_graph
+from robust_transfer_plugins.representations.networks import CNN
 from robust_transfer_plugins.threats.balls import L1, L2, Linf
 
 
@@ -58,3 +59,10 @@ def test_interval_bounds_have_the_gradients_of_finite_differences(threat):
     assert torch.autograd.gradcheck(
         lambda *_: interval_lower_bounds(model, box, directions)[1], weights, fast_mode=True
     )
+
+
+def test_a_cnn_can_pool_and_end_without_a_dense_layer():
+    settings = {"channels": (4, 6), "kernels": (5, 3), "strides": (2, 1), "pools": (2, 2)}
+    x = torch.rand(3, 1, 28, 19)
+    assert CNN(**settings, features=None).build(x.shape[1:])(x).shape == (3, 6 * 4 * 3)
+    assert CNN(**settings, features=7).build(x.shape[1:])(x).shape == (3, 7)

@@ -64,7 +64,8 @@ CHEATS = [
     ("attack", TAMPER, "changed the model"),
     (
         "certifier",
-        "def lower_bounds(self, p):\n    return (p.specification @ p.model(p.x)[..., None])[..., 0]",
+        "def lower_bounds(self, p):\n"
+        "    return (p.specification @ p.model(p.x)[..., None])[..., 0]",
         "beat a certificate",
     ),
     (

@@ -3,6 +3,7 @@
 from robust_transfer.contracts.algorithm import (
     Algorithm,
     Auxiliary,
+    Episodes,
     Fit,
     Fitted,
     Head,
@@ -66,6 +67,7 @@ __all__ = [
     "Dataset",
     "Enclosed",
     "Enumerable",
+    "Episodes",
     "Fit",
     "Fitted",
     "Head",

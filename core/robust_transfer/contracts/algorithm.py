@@ -91,6 +91,14 @@ class Training:
         return self.epochs or max(self.min_epochs, -(-self.min_steps // batches))
 
 
+@dataclass(frozen=True)
+class Episodes:
+    """The most classes in an episode, and the most rows of each."""
+
+    ways: int
+    shots: int
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """Gradient training of the model's unfrozen parameters, in place.
@@ -112,6 +120,8 @@ class Stage:
     """A fixed order of the rows for every epoch, in place of shuffling."""
     sequential: bool = False
     """Too small or too serial to share among devices."""
+    episodes: Episodes | None = None
+    """Train a `MultiTask`'s body on episodes, with their class means in place of its heads."""
 
 
 @dataclass(frozen=True, eq=False)

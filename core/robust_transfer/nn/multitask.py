@@ -17,6 +17,12 @@ def group_tasks(tasks: Sequence[Task]) -> list[list[int]]:
     return list(groups.values())
 
 
+def nearest_mean_head(means: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and biases whose outputs fall with the squared distance to means (..., K, k)."""
+    scale = 4 / means.shape[-1]  # features of unit size then give logits of a few units
+    return 2 * scale * means, -scale * means.square().sum(dim=-1)
+
+
 class Heads(nn.Module):
     """Heads of one size, (tasks, outputs, features + 1), with the bias last.
 
@@ -106,10 +112,22 @@ class MultiTask(nn.Module):
             counted *= (self.head.norm_limit / counted.norm(dim=(1, 2), keepdim=True)).clamp(max=1)
             heads.free.copy_((matrix - heads.start) / heads.unit)
 
+    def _place(self, index: int) -> tuple[Heads, int]:
+        group = next(g for g, members in enumerate(self.groups) if index in members)
+        return self.all_heads()[group], self.groups[group].index(index)
+
+    @torch.no_grad()
+    def set_nearest_mean(self, index: int, means: Tensor) -> None:
+        """Make a classification task's head choose the nearest of its classes' means."""
+        heads, position = self._place(index)
+        weights, bias = nearest_mean_head(means)
+        matrix = torch.cat([weights, bias[:, None]], dim=1)
+        heads.free[position] = matrix if heads.free.shape[1] > 1 else matrix.diff(dim=0)
+
     def task_model(self, index: int) -> nn.Sequential:
         """One task's predictor: this very body, then a copy of the task's head."""
-        group = next(g for g, members in enumerate(self.groups) if index in members)
-        matrix = self.all_heads()[group].matrix()[self.groups[group].index(index)].detach()
+        heads, position = self._place(index)
+        matrix = heads.matrix()[position].detach()
         linear = nn.Linear(matrix.shape[1] - 1, matrix.shape[0], device="meta")
         linear.weight = nn.Parameter(matrix[:, :-1].clone())
         linear.bias = nn.Parameter(matrix[:, -1].clone())

@@ -18,6 +18,7 @@ from robust_transfer.randomness import derive, isolated, stream
 from robust_transfer.registry import Registry
 from robust_transfer.training.checkpoints import Checkpoint, checkpoint_file
 from robust_transfer.training.crew import Unshareable, World
+from robust_transfer.training.episodes import EpisodeObjective
 from robust_transfer.training.keeping import Keeper, StageCache
 from robust_transfer.training.module import StageModule, require_finite
 from robust_transfer.training.objectives import Objective
@@ -138,10 +139,10 @@ class Fitter:
         return Checkpoint(weights, {}, module.seed, module.steps_done, objective=value)
 
     def _objective(self, stage: Stage) -> Objective:
-        if len(stage.tasks) != 1 and not isinstance(stage.model, MultiTask):
+        if (len(stage.tasks) != 1 or stage.episodes) and not isinstance(stage.model, MultiTask):
             raise PluginError(f"The stage {stage.name!r} needs one task, or a MultiTask model.")
         setup = self.setup
-        return Objective(
+        return (EpisodeObjective if stage.episodes else Objective)(
             stage.model,
             stage.training,
             setup.loss,

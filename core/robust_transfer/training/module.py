@@ -23,6 +23,7 @@ from robust_transfer.training.batches import Batches
 from robust_transfer.training.checkpoints import Checkpoint
 from robust_transfer.training.crew import Diverged, World
 from robust_transfer.training.devices import run_module
+from robust_transfer.training.episodes import EpisodeBatches
 from robust_transfer.training.objectives import Objective
 from robust_transfer.training.signals import held_signals
 
@@ -61,7 +62,9 @@ class StageModule(pl.LightningModule):
         self.stage, self.objective, self.threat = stage, objective, threat
         self.seed, self.start = seed, start
         self._scalable = threat if isinstance(threat, Scalable) else None
-        self.batches = Batches(stage, seed) if isinstance(stage, Stage) else None
+        self.batches: Batches | None = None
+        if isinstance(stage, Stage):
+            self.batches = (EpisodeBatches if stage.episodes else Batches)(stage, seed)
         self.steps_done = start.steps if start else 0
         self.last_value = math.nan
 

@@ -12,7 +12,8 @@ from robust_transfer.nn import Sum, limit_layer_norms, lipschitz_bound
 
 @dataclass(frozen=True, kw_only=True)
 class Network:
-    features: int = 64
+    features: int | None = 64
+    """The width of the last, fully connected layer. None leaves that layer out."""
     normalize: bool = True
     batch_norm: bool = False
     norm_limit: float | None = None
@@ -23,7 +24,7 @@ class Network:
 
     def __post_init__(self) -> None:
         sizes = (self.features, *getattr(self, "hidden", ()), *getattr(self, "channels", ()))
-        require(min(sizes) > 0, "Layer sizes must be positive.")
+        require(all(size is None or size > 0 for size in sizes), "Layer sizes must be positive.")
         require(self.norm_limit is None or self.norm_limit > 0, "norm_limit must be positive.")
         require(self.init_std is None or self.init_std > 0, "init_std must be positive.")
         require(
@@ -41,6 +42,9 @@ class Network:
     def _dense(self, inputs: int, outputs: int) -> list[nn.Module]:
         norm = [nn.BatchNorm1d(outputs)] if self.batch_norm else []
         return [self._started(nn.Linear(inputs, outputs)), *norm, nn.ReLU()]
+
+    def _last(self, inputs: int) -> list[nn.Module]:
+        return self._dense(inputs, self.features) if self.features else []
 
     def _conv(self, inputs: int, outputs: int, stride: int, kernel: int = 3) -> list[nn.Module]:
         norm = [nn.BatchNorm2d(outputs)] if self.batch_norm else []
@@ -69,39 +73,46 @@ class MLP(Network):
     hidden: tuple[int, ...] = (64,)
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
-        sizes = (math.prod(shape), *self.hidden, self.features)
-        return nn.Sequential(
-            nn.Flatten(), *(m for pair in pairwise(sizes) for m in self._dense(*pair))
-        )
+        sizes = (math.prod(shape), *self.hidden)
+        hidden = (layer for pair in pairwise(sizes) for layer in self._dense(*pair))
+        return nn.Sequential(nn.Flatten(), *hidden, *self._last(sizes[-1]))
 
 
 @dataclass(frozen=True)
 class CNN(Network):
-    """3×3 convolutions, then one fully connected layer."""
+    """Convolutions, then one fully connected layer."""
 
     channels: tuple[int, ...] = (16, 32)
     strides: tuple[int, ...] | None = None
-    """None: halve the image wherever that leaves 4 pixels a side, in the last layers first."""
+    """None: 1 if there are `pools`. Else halve the image wherever that leaves 4 pixels a side, in
+    the last layers first."""
+    kernels: tuple[int, ...] | None = None
+    """The side of each convolution, an odd number. None: 3."""
+    pools: tuple[int, ...] | None = None
+    """The side of a max-pooling after each convolution. 1 is none."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            self.strides is None
-            or (len(self.strides) == len(self.channels) and min(self.strides) > 0),
-            "strides needs one positive entry for each entry of channels.",
-        )
+        for name in ("strides", "kernels", "pools"):
+            sizes = getattr(self, name)
+            require(
+                sizes is None or (len(sizes) == len(self.channels) and min(sizes, default=1) > 0),
+                f"{name} needs one positive entry for each entry of channels.",
+            )
+        require(all(side % 2 for side in self.kernels or ()), "kernels must be odd.")
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         layers, (inputs, height, width) = _as_image(shape)
-        halvings = int(math.log2(max(min(height, width) / 4, 1)))
+        halvings = 0 if self.pools else int(math.log2(max(min(height, width) / 4, 1)))
         depth = len(self.channels)
         strides = self.strides or [2 if depth - index <= halvings else 1 for index in range(depth)]
-        for outputs, stride in zip(self.channels, strides, strict=True):
-            layers += [*self._conv(inputs, outputs, stride), nn.ReLU()]
-            inputs, height, width = outputs, -(-height // stride), -(-width // stride)
-        return nn.Sequential(
-            *layers, nn.Flatten(), *self._dense(inputs * height * width, self.features)
-        )
+        sizes = (self.channels, strides, self.kernels or [3] * depth, self.pools or [1] * depth)
+        for outputs, stride, kernel, pool in zip(*sizes, strict=True):
+            convolution, *norm = self._conv(inputs, outputs, stride, kernel)
+            pooling = [nn.MaxPool2d(pool, ceil_mode=True)] if pool > 1 else []
+            layers += [convolution, *pooling, *norm, nn.ReLU()]
+            inputs, height, width = outputs, *(-(-n // (stride * pool)) for n in (height, width))
+        return nn.Sequential(*layers, nn.Flatten(), *self._last(inputs * height * width))
 
 
 @dataclass(frozen=True)
@@ -125,9 +136,7 @@ class ResNet(Network):
             shortcut = self._conv(inputs, outputs, stride, kernel=1) if index else []
             layers += [Sum(nn.Sequential(*shortcut), nn.Sequential(*residual)), nn.ReLU()]
             inputs, height, width = outputs, -(-height // stride), -(-width // stride)
-        return nn.Sequential(
-            *layers, nn.Flatten(), *self._dense(inputs * height * width, self.features)
-        )
+        return nn.Sequential(*layers, nn.Flatten(), *self._last(inputs * height * width))
 
 
 OFFERS = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}
