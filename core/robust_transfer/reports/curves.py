@@ -35,7 +35,7 @@ def model_lines(comparison: Comparison) -> list[Line]:
                 if None not in errors:
                     found.append((eps, fmean(errors)))
         if any(points.values()):
-            lines.append(Line(f"row {entry.number}, {wording.method(entry)}", points))
+            lines.append(Line(f"row {entry.number}: {wording.method(entry)}", points))
     return lines
 
 
@@ -64,7 +64,7 @@ def row_lines(comparison: Comparison) -> list[Line]:
             for level in _LEVELS
         }
         rows = wording.listed("row", (entry.number for _, entry in members))
-        lines.append(Line(f"{rows}, {wording.method(members[0][1])}", points))
+        lines.append(Line(f"{rows}: {wording.method(members[0][1])}", points))
     return lines
 
 
@@ -90,7 +90,8 @@ def draw(lines: Sequence[Line], measure: str) -> bytes:
             if any(line.points[level] for line in lines):
                 handles.append(Line2D([], [], color="0.3", ls=style, label=level))
         axes.set(xlabel="eps", ylabel=f"test {measure}{' (%)' * (measure == 'error')}")
-        axes.set_ylim(bottom=0)
+        axes.update_datalim([(axes.dataLim.x0, 0)])
+        axes.autoscale_view()
         axes.grid(color="0.92")
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)

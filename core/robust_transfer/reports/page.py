@@ -86,6 +86,8 @@ def _content(comparison: Comparison, own: str | None) -> dict[str, Any]:
     first = entries[0].row.settings
     return {
         "levels": LEVELS,
+        "confidence": _confidence(comparison),
+        "methods_differ": len({entry.row.method for entry in entries}) == len(entries),
         "legend": wording.legend(comparison),
         "verdicts": [wording.verdict(comparison, winner) for winner in comparison.winners],
         "warnings": comparison.warnings,
@@ -109,11 +111,17 @@ def _content(comparison: Comparison, own: str | None) -> dict[str, Any]:
     }
 
 
+def _confidence(comparison: Comparison) -> str:
+    """That of the runs' own brackets, which each run sets for itself."""
+    deltas = {run.details["delta"] for entry in comparison.entries for run in entry.row.runs}
+    return " or ".join(map(wording.confidence, sorted(deltas, reverse=True)))
+
+
 def _setting_of(comparison: Comparison, entry: Entry) -> str:
     """What the rows of the entry's block have in common."""
     details = entry.row.runs[0].details
     block = [e.row for e in comparison.entries if e.best == entry.best]
-    facts = [f"Target {details['task']}" if "task" in details else "Target"]
+    facts = [f"Target “{details['task']}”" if "task" in details else "Target"]
     for key, noun in (("train_rows", "labels"), ("test_rows", "test rows")):
         counts = sorted({run.details[key] for r in block for run in r.runs if key in run.details})
         if counts:
@@ -155,9 +163,10 @@ def _close_up(comparison: Comparison, entry: Entry) -> dict[str, Any]:
     """The row's first seed, so that it is not picked for its looks."""
     run = entry.row.runs[0]
     seed = f", seed {run.seed}" if len(entry.row.runs) > 1 else ""
+    numbers = sum(bound["theoretical"] is not None for bound in run.bounds)
     return {
         "name": f"Row {entry.number}, {wording.method(entry)}{seed}",
         "bounds": bound_lines(run.bounds),
-        "figure": _image(run.read("bounds.png")),
+        "figure": _image(run.read("bounds.png")) if numbers > 1 else None,
         "examples": _image(run.read("examples.png")),
     }

@@ -72,6 +72,7 @@ class StudyRecord:
     verdict: str
     summary: str
     figure: bytes | None
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass
@@ -103,8 +104,9 @@ def select(
             study = _document(read, "study.json")
             if study is not None:
                 verdict, summary = str(study.get("verdict", "")), str(study.get("summary", ""))
+                doubts = tuple(map(str, study.get("warnings") or ()))
                 selection.studies.append(
-                    StudyRecord(info.run_name, verdict, summary, read("rate.png"))
+                    StudyRecord(info.run_name, verdict, summary, read("rate.png"), doubts)
                 )
             if study is not None or "sweep" in tags:
                 nested = store.tagged({_PARENT: info.run_id})

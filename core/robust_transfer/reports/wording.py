@@ -123,6 +123,12 @@ def verdict(comparison: Comparison, winner: Winner) -> tuple[str, str]:
             standing += ", though on one seed only." if single else "."
         if unpaired := [e.number for e in rivals if by not in e.differences]:
             standing += f" It could not be paired with {listed('row', unpaired)}."
+    ours, constant = (
+        entry.row.metrics.get(key)
+        for key in (comparison.metric(by), f"constant/test/{comparison.measure}")
+    )
+    if ours and constant and constant.mean <= ours.mean:
+        standing += " A constant predictor does at least as well."
     promise = f"Its {'best ' * (len(entry.row.runs) > 1)}run is {run.run_id} (seed {run.seed})."
     if winner.lower is None:
         return standing, f"{promise} A guarantee needs evaluation.tolerance."

@@ -32,12 +32,16 @@ def bound_lines(records: Sequence[Record]) -> list[BoundLine]:
     return sorted(map(_line, records), key=lambda line: order.index(line.standing))
 
 
+def _sign(record: Record) -> str:
+    return "≥" if record.get("side") == "lower" else "≤"
+
+
 def claimed(record: Record) -> str:
     """Rounded outwards, so that what is printed still holds."""
     lower = record.get("side") == "lower"
     context = Context(prec=3, rounding=ROUND_FLOOR if lower else ROUND_CEILING)
     value = float(context.create_decimal(repr(record["theoretical"])))
-    return f"{'≥' if lower else '≤'} {value:.3g}"
+    return f"{_sign(record)} {value:.3g}"
 
 
 def _line(record: Record) -> BoundLine:
@@ -50,7 +54,7 @@ def _line(record: Record) -> BoundLine:
     if record["vacuous"]:
         standing = "vacuous"
         if record.get("trivial") is not None:
-            reasons.insert(0, f"{record['trivial']:.3g} holds without it")
+            reasons.insert(0, f"{_sign(record)} {record['trivial']:.3g} holds anyway")
     return BoundLine(name, quantity, claimed(record), measured, standing, "; ".join(reasons))
 
 
