@@ -13,12 +13,11 @@ from robust_transfer.reports import curves, wording
 from robust_transfer.reports.comparison import LEVELS, Comparison, Entry, compare
 from robust_transfer.reports.records import Selection, select
 from robust_transfer.reports.worth import bound_lines
-from robust_transfer.tracking.location import redact
+from robust_transfer.tracking.location import REPORT, redact
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
 
-PAGE = "report.html"
 MOST_CLOSE_UPS = 8
 """Rows whose bounds and examples are shown. Their pictures take about 150 kB a row."""
 _log = logging.getLogger("robust_transfer")
@@ -35,11 +34,11 @@ def store_page(store: "Store", run_id: str) -> None:
         run = store.get(run_id)
         selection = select(store, [run], ending=run.info.run_id)
         page = render(run.info.run_name, selection, compared(selection), own=run.info.run_id)
-        RunFiles(store, run).write(PAGE, page)
+        RunFiles(store, run).write(REPORT, page)
     except Exception as error:
         _log.warning(
             "The run %s has no %s (%s). Try: robust-transfer compare %s --html FILE",
-            *(run_id, PAGE, redact(repr(error))[:300], run_id),
+            *(run_id, REPORT, redact(repr(error))[:300], run_id),
         )
 
 
@@ -141,7 +140,7 @@ def _row(comparison: Comparison, entry: Entry, is_own: bool) -> dict[str, Any]:
         + [100 * run.metrics.get("target/test/certified_error", 1.0)]
         + [100 * run.metrics["guarantee/robust_error_upper"]]
         for run in row.runs
-        if row.bracket
+        if row.bracket and measure == "error"
     ]
     constant = row.metrics.get(f"constant/test/{measure}")
     return {

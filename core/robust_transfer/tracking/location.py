@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 from robust_transfer.errors import InputError
 
 DEFAULT_PORT = 5000
+REPORT = "report.html"
 _SECRET_NAME = re.compile(r"PASSW(OR)?D|TOKEN$|SECRET|(API|ACCESS|ACCOUNT)_KEY|CONNECTION_STRING")
 _SHORTEST_SECRET = 8  # hiding a shorter value would mangle ordinary text
 
@@ -74,10 +75,11 @@ class Location:
             raise InputError(f"Cannot open the store {self.database}: {error}.") from error
 
     def link(self, experiment_id: str, run_id: str) -> str:
-        """The run's page: on the tracking server, or else under `robust-transfer ui`."""
+        """The run's report: on the tracking server, or else under `robust-transfer ui`."""
         root = (
             redact(self.uri).replace("***@", "")
             if self.is_server
             else f"http://127.0.0.1:{DEFAULT_PORT}"
         )
-        return f"{root.rstrip('/')}/#/experiments/{experiment_id}/runs/{run_id}"
+        page = f"runs/{run_id}/artifacts/{REPORT}?workflowType=machine_learning"
+        return f"{root.rstrip('/')}/#/experiments/{experiment_id}/{page}"
