@@ -38,10 +38,7 @@ def peel(model: nn.Module, x: Tensor, directions: Tensor) -> tuple[list[nn.Modul
 
 
 def lipschitz_lower_bounds(model: nn.Module, box: Box, directions: Tensor) -> Tensor:
-    """Lower bounds (rows, J) on directions (rows, J, K) · output over the box and its ball.
-
-    After a kernel's feature map, the folded direction's length is the score's RKHS norm.
-    """
+    """Lower bounds (rows, J) on directions (rows, J, K) · output over the box and its ball."""
     layers, directions, offset = peel(model, box.clean, directions)
     if layers and isinstance(last := layers[-1], Sum):
         for weight, branch in zip(last.weights, last.branches, strict=True):
@@ -50,12 +47,12 @@ def lipschitz_lower_bounds(model: nn.Module, box: Box, directions: Tensor) -> Te
         return offset
     if not layers:
         return offset + box.smallest(directions)
-    features, reach = _reach(layers, box)
+    features, reach = reach_of(layers, box)
     slope: Tensor = directions.norm(dim=2)
     return offset + dot(directions, features) - slope * reach[:, None]
 
 
-def _reach(layers: list[nn.Module], box: Box) -> tuple[Tensor, Tensor]:
+def reach_of(layers: list[nn.Module], box: Box) -> tuple[Tensor, Tensor]:
     """The layers' clean output, and how far (rows,) it can move in the Euclidean norm."""
     while layers and isinstance(layers[0], (*MOVES, Normalize)):
         box, layers = through_layer(layers[0], box), layers[1:]

@@ -16,6 +16,7 @@ from robust_transfer_plugins.certifiers.enumerate import Enumerate
 from robust_transfer_plugins.certifiers.interval import Interval
 from robust_transfer_plugins.certifiers.linear import ExactLinear
 from robust_transfer_plugins.certifiers.lipschitz import Lipschitz
+from robust_transfer_plugins.certifiers.rkhs import RKHS
 
 BUDGET = 1e9
 
@@ -42,6 +43,8 @@ class Auto:
         euclidean = kernel or getattr(threat, "norm", math.inf) < math.inf
         if euclidean and Lipschitz().supports(model, threat) is True:
             later.append(Lipschitz())
+        if kernel and RKHS().supports(model, threat) is True:
+            later.append(RKHS())
         if euclidean and _ends_in_sum(model):
             later.append(ByBranch(self.budget))
         return [Interval(), *later, *([] if kernel else [Crown(budget=self.budget)])]
