@@ -37,6 +37,15 @@ def test_a_random_model_is_flagged_attacked_and_never_certified():
     assert (predictions(MODEL, report.adversarial) != Y).sum() >= 0.7 * run().broken.sum()
 
 
+def test_a_flat_row_that_is_certified_raises_no_doubt():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 1), nn.ReLU(), nn.Linear(1, 1))
+    model[1].weight.data, model[1].bias.data = torch.eye(1, 16), torch.tensor([-0.5])
+    model[3].weight.data, model[3].bias.data = torch.ones(1, 1), torch.tensor([-0.1])
+    y = predictions(model, X)
+    assert run(model, y=y, attacks=["apgd"]).diagnostics == ("zero_gradients",)
+    assert run(model, y=y, attacks=["apgd"], certifiers=["auto"]).diagnostics == ()
+
+
 def test_dropout_is_not_randomness():
     assert run(nn.Sequential(nn.Dropout(), MODEL).train()).diagnostics == ()
 

@@ -37,7 +37,7 @@ def test_the_search_for_a_high_loss_is_recorded_too():
     reference = evaluate(MODEL, X, Y, threat=SMALL, loss="cross_entropy", attacks=[long])
     records = report.loss_attacks + report.attacks
     assert report.attacks[0].rows == 90 - report.loss_attacks[0].successes
-    assert all(record.forward_passes >= record.gradient_passes for record in records)
+    assert sum(record.successes for record in records) == report.broken.sum() - 10
     assert report.attacked_loss == pytest.approx(reference.attacked_loss, rel=1e-4)
 
 

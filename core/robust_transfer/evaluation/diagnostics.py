@@ -40,10 +40,10 @@ def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]
             "The outputs look like probabilities. A softmax can saturate and hide gradients from "
             "attacks: evaluate the logits instead."
         )
-    if (share := _flat_share(subject)) >= 0.1:
+    if (share := _flat_share(subject, ~search.wrong & ~certified)) >= 0.05:
         found["zero_gradients"] = (
-            f"The gradient is zero on {share:.0%} of the rows tried, so gradient attacks may "
-            "understate the attacked error."
+            f"The gradient is zero on about {share:.0%} of the rows, which no certificate covers, "
+            "so gradient attacks may understate the attacked error."
         )
     # A threat with its own search may need no gradients, and may have no small steps to take.
     if not (search.random or hasattr(subject.threat, "attack_stages")):
@@ -82,22 +82,23 @@ def _margin_and_slope(subject: Subject, x: Tensor, y: Tensor) -> tuple[Tensor, T
     return margin.detach(), gradient.nan_to_num(0.0)
 
 
-def _flat_share(subject: Subject) -> float:
-    """The share of the first rows at which the smallest margin has no usable gradient."""
-    count, flat = min(len(subject.task), _PROBED_ROWS), 0
-    for _, x, y in subject.batches(torch.arange(count)):
+def _flat_share(subject: Subject, undecided: Tensor) -> float:
+    """An estimate of the share of all rows that are undecided and have no usable gradient."""
+    rows, flat = undecided.nonzero()[:, 0], 0
+    probed = rows[:: -(-len(rows) // _PROBED_ROWS) or 1]
+    for _, x, y in subject.batches(probed):
         try:
             flat += int((_margin_and_slope(subject, x, y)[1] == 0).flatten(1).all(dim=1).sum())
         except RuntimeError:  # the model ran without gradients, so it is they that it cannot do
             return 1.0
-    return flat / count
+    return flat / max(len(probed), 1) * len(rows) / len(undecided)
 
 
 def _missed_by_gradients(search: Search) -> int:
-    """How many rows only gradient-free attacks broke, if that is over 0.2% of all."""
+    """How many rows only gradient-free attacks broke, if at least two and 1% of all."""
     count = int((search.without_gradients & ~search.with_gradients).sum())
     tried = any(record.gradient_passes for record in [*search.records, *search.loss_records])
-    return count if tried and count > 0.002 * len(search.margin) else 0
+    return count if tried and count >= max(2, 0.01 * len(search.margin)) else 0
 
 
 def _still_improving(search: Search, clean: Tensor, certified: Tensor) -> bool:

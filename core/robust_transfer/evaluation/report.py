@@ -14,7 +14,7 @@ class AttackRecord:
     name: str
     rows: int
     successes: int
-    """Rows that are right without an attack, and wrong at what this one returned."""
+    """Rows that it broke and that were right before: unattacked, or so far in a cascade."""
     forward_passes: int
     gradient_passes: int
     seconds: float

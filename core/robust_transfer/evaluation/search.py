@@ -140,7 +140,9 @@ class Search:
             incumbent=incumbent if turn.in_cascade else None,
             batch_size=subject.batch_size,
         )
-        successes = self._judge(rows, x, found, y) & ~self.wrong[rows] & scoring.has_errors
+        # A stage may hand back what an earlier one found, which is no success of its own.
+        earlier = (self.broken if turn.in_cascade else self.wrong)[rows]
+        successes = self._judge(rows, x, found, y) & ~earlier & scoring.has_errors
         sort = self.with_gradients if turn.queries.gradient > gradients else self.without_gradients
         sort[rows] |= successes
         turn.rows += len(rows)

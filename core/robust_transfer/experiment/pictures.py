@@ -20,9 +20,13 @@ def draw_examples(path: Path, task: Task, report: Report, threat: str) -> None:
     rows = torch.cat([flipped, others])[:SHOWN]
     clean, attacked = task.inputs(rows).float(), report.adversarial[rows].float()
     is_image = clean.ndim == 3 or (clean.ndim == 4 and clean.shape[1] in (1, 3))
-    figure = Figure(figsize=(1.4 * max(len(rows), 5) + 0.6, 5), layout="constrained")
+    width = 1.4 * max(len(rows), 5) + 1
+    figure = Figure(figsize=(width, 5))
     figure.suptitle(f"Test inputs under {threat}", parse_math=False)
-    grid = figure.subplots(3, len(rows), squeeze=False, sharey="row")
+    # Fixed margins and no shared axes: an automatic layout costs more than a small evaluation.
+    margins = {"left": 0.9 / width, "right": 0.99, "bottom": 0.02, "top": 0.84}
+    spacing = {**margins, "wspace": 0.08, "hspace": 0.15}
+    grid = figure.subplots(3, len(rows), squeeze=False, gridspec_kw=spacing)
     change = attacked - clean
     span, reach = (
         (float(min(clean.min(), attacked.min())), float(max(clean.max(), attacked.max()))),
@@ -33,6 +37,8 @@ def draw_examples(path: Path, task: Task, report: Report, threat: str) -> None:
             grid[:, column], (clean, attacked, change), (span, span, (-reach, reach)), strict=True
         ):
             _show(axes, values[column], limits, is_image, signed=values is change)
+            if column:
+                axes.set_axis_off()
         label = task.classes[int(task.y[row])] if task.classes else f"{task.y[row]:.3g}"
         grid[0, column].set_title(
             f"{label[:14]}\n{_outcome(report, row)}", fontsize=9, parse_math=False
@@ -54,9 +60,11 @@ def _show(
     axes: Axes, values: Tensor, limits: tuple[float, float], is_image: bool, signed: bool
 ) -> None:
     axes.set_xticks([])
+    axes.set_frame_on(False)
     if not is_image:
         flat = values.flatten()[:200]
         axes.vlines(range(len(flat)), 0, flat.tolist(), color="tab:red" if signed else "tab:blue")
+        axes.set_ylim(min(limits[0], 0), max(limits[1], 0) or 1)
         return
     axes.set_yticks([])
     scaled = ((values - limits[0]) / (limits[1] - limits[0] or 1)).clamp(0, 1)

@@ -99,9 +99,10 @@ class _Hunt:
         rows = torch.cat([rows[:_TRIAL_ROWS], rows[-_TRIAL_ROWS:]]).unique()
         before = self.best.value[rows]
         if len(rows):
+            moves = 32 if problem.seeks_errors else 16  # a loss is sought in every batch of rows
             walk = Walk(self.problem, rows, self.settled, self.best.point[rows])
-            _sweep(walk, islice(walk.windows.tiles(_AREAS[0]), 32))
-            _wander(walk, islice(walk.windows.tiles(_AREAS[-1]), 32))
+            _sweep(walk, islice(walk.windows.tiles(_AREAS[0]), moves))
+            _wander(walk, islice(walk.windows.tiles(_AREAS[-1]), moves))
             self.best.merge(rows, walk.now)
         return rows, self.gains(rows, before, self.best.value[rows])
 
