@@ -11,6 +11,7 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from robust_transfer.evaluation import assess
 from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.training.devices import World
+from robust_transfer.training.crew import World
 from robust_transfer.training.fitter import Ledger
 
 DATA = Path(os.environ.get("ROBUST_TRANSFER_TEST_DATA", "."))
@@ -46,14 +47,13 @@ def score(job, model):
     return 100 * (1 - assess(model, test, replace(plan, loss=None)).attacked_error)
 
 
-def compare(settings, seed, without=()):
+def compare(settings, seed):
     """The run's figure, each baseline's, and the gain over scratch; then the run's facts."""
     job = prepare({**settings, "seed": seed})
     model, facts = learn(job)
     figures = {job.registry.name_of(job.config.algorithm): score(job, model)}
     for label, baseline in job.baselines.items():
-        if label not in without:
-            figures[label] = score(baseline, learn(baseline)[0])
+        figures[label] = score(baseline, learn(baseline)[0])
     if "scratch" in figures:
         figures["run − scratch"] = next(iter(figures.values())) - figures["scratch"]
     return figures, facts
@@ -81,20 +81,24 @@ def wine(seed):
     yield "40 labels", compare(settings, seed)[0]
 
 
-_mnist_model = []
+def usps_settings():
+    data = {"path": DATA / "usps", "test_size": 1000, "source": {"path": DATA / "mnist"}}
+    return config("mnist-usps", data=data, evaluation={"attacks": [{"name": "pgd", "steps": 20}]})
+
+
+@cache
+def mnist_model():
+    return learn(prepare(usps_settings()).baselines["auxiliary"])[0]
 
 
 def usps(seed):
-    """The MNIST model is trained once. The seeds draw the target's labels and its training."""
-    data = {"path": DATA / "usps", "test_size": 1000, "source": {"path": DATA / "mnist"}}
-    settings = config("mnist-usps", data=data, evaluation={"attacks": [{"name": "pgd", "steps": 20}]})
-    if not _mnist_model:
-        _mnist_model.append(learn(prepare(settings).baselines["auxiliary"])[0])
+    """The MNIST model is trained once. The seeds draw the target's rows and its training."""
+    settings = usps_settings()
     network = settings.pop("representation")
-    settings = merge(settings, {"baselines": {"scratch_cnn": {"representation": network}}})
+    settings = merge(settings, {"baselines": {"scratch": {"representation": network}}})
     for rows in (20, 100, 500):
         own = merge(settings, {"data": {"train_size": rows, "source": None}})
-        yield f"{rows} labels", compare({**own, "auxiliary": {"model": _mnist_model[0]}}, seed)[0]
+        yield f"{rows} labels", compare({**own, "auxiliary": {"model": mnist_model()}}, seed)[0]
 
 
 def timm(seed):

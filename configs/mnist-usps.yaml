@@ -13,6 +13,5 @@ attack: {name: pgd, steps: 5}
 algorithm: {name: arerm, biased: true}
 baselines:
   auxiliary: {}
-  scratch: {}
-  scratch_cnn: {algorithm: scratch}
+  scratch: {algorithm: scratch}
   finetune: {algorithm: finetune}

@@ -28,3 +28,40 @@ def on_rows(kind, count=40, **settings):
 
 def objective(learner):
     return learner.ledger.fits["adapt/target"].objective
+
+
+FACTORIES = """
+import torch
+from torch import nn
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, 8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.last(torch.relu(self.first(x)))
+
+
+class Unusual(Plain):
+    def forward(self, x):
+        return self.last(torch.sin(self.first(x)))
+
+
+def plain():
+    return Plain()
+
+
+def unusual():
+    return Unusual()
+"""
+"""A user's module. Only its first model can be read as known layers."""
+
+
+def quick(store, **settings):
+    """Settings that spare a tracked run all that it can do without."""
+    evaluation = {"attacks": ["fgsm"], "certifiers": ["auto"], "source_rows": 0}
+    tracking = {"uri": store.partition("=")[2]}
+    spared = {"attack": "fgsm", "bounds": [], "baselines": {}}
+    return {**spared, "evaluation": evaluation, "tracking": tracking, **settings}

@@ -56,6 +56,25 @@ def test_settings_match_cvxpy(kind, changes, stated):
     assert (learner.ledger.facts["suboptimality"] is None) == ("free_bias" in stated)
 
 
+def test_normalised_features_of_unlike_scales_do_not_stall_the_solver():
+    import cvxpy as cp
+
+    scale = np.array([0.002, 1, 50, 0.05, 10])
+    config = on_rows("regression", threat=Linf(0.05, scale=tuple(scale)), head={"free_bias": True})
+    config["data"] |= {"x": (config["data"]["x"] + 9) * scale, "y": config["data"]["y"].round() + 5}
+    config["data"]["kind"] = "regression"
+    representation, algorithm = {"name": "identity", "normalize": True}, {"name": "arerm", "lam": 1}
+    learner, _ = learn({**config, "representation": representation, "algorithm": algorithm})
+    x, y = (
+        part.double().numpy() for part in (learner.job.tasks.train.x, learner.job.tasks.train.y)
+    )
+    w, b = cp.Variable(5), cp.Variable()
+    miss = cp.abs((x - x.mean(0)) / x.std(0) @ w + b - y) + 0.05 * scale / x.std(0) @ cp.abs(w)
+    best = cp.Problem(cp.Minimize(cp.mean(cp.square(miss)) + cp.sum_squares(w))).solve("CLARABEL")
+    assert objective(learner) == pytest.approx(best, abs=1e-6)
+    assert learner.ledger.fits["adapt/target"].steps < 30
+
+
 def test_a_linear_auxiliary_model_is_biased_regularisation():
     config = on_rows("regression", threat=L2(0.2), auxiliary=linear(GOOD), algorithm={"lam": 0.5})
     (learner, summed), (other, biased) = learn(config), learn(config, "algorithm.biased=true")
@@ -120,7 +139,9 @@ def test_cross_validation_through_a_network_turns_a_harmful_model_off():
     assert learner.ledger.facts["beta"] == [0]
 
 
-@pytest.mark.parametrize("more", [{}, {"biased": True}, {"hypothesis": "kernel"}, {"beta": "learned"}])
+@pytest.mark.parametrize(
+    "more", [{}, {"biased": True}, {"hypothesis": "kernel"}, {"beta": "learned"}]
+)
 def test_the_certified_objective_is_the_interval_bound_of_the_returned_model(more):
     import robust_transfer
 
@@ -140,7 +161,11 @@ def test_the_certified_objective_is_the_interval_bound_of_the_returned_model(mor
 def test_an_exact_kernel_without_attack_is_kernel_ridge_regression(name):
     from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
 
-    algorithm = {"hypothesis": "kernel", "kernel": {"name": name, "bandwidth": 0.8}, "name": "arerm"}
+    algorithm = {
+        "hypothesis": "kernel",
+        "kernel": {"name": name, "bandwidth": 0.8},
+        "name": "arerm",
+    }
     config = on_rows("regression", threat=BOX, algorithm=algorithm)
     learner, model = learn(config, "algorithm.target.objective=standard")
     (x, y), (fresh, _) = rows("regression"), rows("regression", seed=5)
@@ -161,9 +186,16 @@ def test_an_exact_kernel_without_attack_is_kernel_ridge_regression(name):
     "algorithm",
     [
         {"hypothesis": "two_layer", "width": 32},
-        {"hypothesis": "kernel", "lam": 1e-4, "kernel": {"approximation": "random", "features": 64}},
-        {"hypothesis": "kernel", "lam": 1e-4, "kernel": {"name": "polynomial", "features": 20,
-                                                          "approximation": "nystrom"}},
+        {
+            "hypothesis": "kernel",
+            "lam": 1e-4,
+            "kernel": {"approximation": "random", "features": 64},
+        },
+        {
+            "hypothesis": "kernel",
+            "lam": 1e-4,
+            "kernel": {"name": "polynomial", "features": 20, "approximation": "nystrom"},
+        },
     ],
 )
 def test_nonlinear_classes_learn_exclusive_or(algorithm):
@@ -238,6 +270,7 @@ def test_mistakes_are_explained(override, message):
         prepare(on_rows("binary", threat=BOX, auxiliary=linear(GOOD)), [override])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["arerm", "psat", "decoys"])
 def test_shipped_configs_transfer(name):
     learner, model = learn(name)

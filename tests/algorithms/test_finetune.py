@@ -11,7 +11,9 @@ from transfer import GOOD, linear, objective, on_rows
 
 def network(outputs=1):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, outputs)).eval()
+    return nn.Sequential(
+        nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, outputs)
+    ).eval()
 
 
 def tuned(model, kind="binary", **algorithm):
@@ -64,7 +66,9 @@ def test_scratch_keeps_the_layers_and_forgets_the_weights():
     with torch.no_grad():
         for weight in other.parameters():
             weight += 1
-    models = [tuned(start, method="scratch", target={"epochs": 2})[1] for start in (network(), other)]
+    models = [
+        tuned(start, method="scratch", target={"epochs": 2})[1] for start in (network(), other)
+    ]
     assert distance(*models) == 0
 
 
@@ -89,7 +93,12 @@ def test_trades_matches_its_closed_form_on_a_linear_model(kind):
 
 def test_a_larger_trades_weight_gives_a_flatter_model():
     def steepness(weight):
-        target = {"objective": "trades", "trades_weight": weight, "epochs": 25, "learning_rate": 0.2}
+        target = {
+            "objective": "trades",
+            "trades_weight": weight,
+            "epochs": 25,
+            "learning_rate": 0.2,
+        }
         return tuned(nn.Linear(5, 3), "multiclass", target=target)[1][-1].weight.abs().sum()
 
     assert steepness(100) < steepness(0) / 1.5

@@ -84,3 +84,15 @@ def test_a_network_is_attacked_by_gradient_and_scratch_is_solved():
     job = prepare(on_rows("binary", auxiliary=network, algorithm="psat"))
     assert job.registry.name_of(job.config.attack) == "pgd"
     assert job.registry.name_of(job.baselines["scratch"].config.algorithm) == "arerm"
+
+
+def test_two_layers_start_exactly_at_the_auxiliary_model():
+    algorithm = {
+        "name": "psat",
+        "hypothesis": "two_layer",
+        "step_constant": 1e-12,
+        "batch_size": 40,
+    }
+    learner, model = learn(on_rows("binary", auxiliary=linear(GOOD), algorithm=algorithm))
+    x = learner.job.tasks.test.x
+    torch.testing.assert_close(model(x), linear(GOOD)(x))

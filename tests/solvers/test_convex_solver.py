@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from oracle import optimum, rows
 from robust_transfer import solvers
 from robust_transfer.errors import InputError
 from robust_transfer_plugins.threats.balls import L1, L2, Linf
-from oracle import optimum, rows
 
 THREATS = {"linf": (Linf, 0.05), "l2": (L2, 0.2), "l1": (L1, 0.5)}
 
