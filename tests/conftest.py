@@ -33,6 +33,13 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture
+def no_pictures(monkeypatch):
+    """For tests of many small runs, where drawing would take most of the time."""
+    for name in ("findings.draw_examples", "theory.draw_bounds"):
+        monkeypatch.setattr(f"robust_transfer.experiment.{name}", lambda *arguments: None)
+
+
+@pytest.fixture
 def page():
     """A page of headless Chromium that can reach loopback addresses and nothing else."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")

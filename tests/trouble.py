@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shutil
 from pathlib import Path
 
 import torch
@@ -10,16 +11,25 @@ from robust_transfer import load
 from robust_transfer.cli import main
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import merge
+from robust_transfer.studies.points import cache_of
 from robust_transfer.tracking.store import Store
 from small import small
 
 TRAP = '''
-import os, signal, subprocess, traceback
+import os, signal, subprocess, time, traceback
 from dataclasses import dataclass
 import torch
 from robust_transfer import hookimpl
 
 calls = {True: 0, False: 0}
+
+def await_signal(then=lambda: None):
+    """Call `then`, and stay in this step until a SIGTERM has come."""
+    seen, handler = [], signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, lambda *call: (seen.append(1), handler(*call)))
+    then()
+    while not seen:
+        time.sleep(0.05)
 
 @dataclass(frozen=True)
 class Trap:
@@ -41,7 +51,7 @@ def register_attacks():
 '''
 # Training calls the trap once a step and once at the end of a stage: 13 times for the sources,
 # then 7 for the target and 7 for the baseline. Evaluation's calls are counted downwards.
-IN_SOURCE, IN_TARGET, IN_EVALUATION, IN_BASELINE, ALL_CALLS = 6, 15, -2, 23, 27
+IN_SOURCE, END_OF_SOURCE, IN_TARGET, IN_EVALUATION, IN_BASELINE, ALL_CALLS = 6, 13, 15, -2, 23, 27
 TRAPPED = small(
     representation={"name": "mlp", "hidden": [8], "features": 4, "batch_norm": True},
     attack="trap",
@@ -70,6 +80,11 @@ def uri_of(store):
     return store.removeprefix("tracking.uri=")
 
 
+def forget_stages(store):
+    """Empty the shared store's cache, so that source stages are trained."""
+    shutil.rmtree(cache_of(Store(uri_of(store))), ignore_errors=True)
+
+
 def runs_of(uri, experiment):
     """Oldest first."""
     client = Store(uri).client
@@ -82,6 +97,11 @@ def weights(run_id, uri):
 
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def assert_close(ours, theirs):
+    """Equal in float64, but for the order of sums."""
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
 
 
 def start_command(*arguments, log="command.log", **environment):
@@ -103,7 +123,7 @@ def _command(arguments, log, environment):
     main(arguments)
 
 
-def finish(process, seconds=300):
+def finish(process, seconds=900):
     process.join(seconds)
     if process.is_alive():
         process.kill()

@@ -2,7 +2,11 @@
 
 import json
 import os
+import re
+import shlex
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +18,10 @@ from robust_transfer import InputError
 from robust_transfer.experiment import resume
 from robust_transfer.tracking.store import Store
 from robust_transfer.training.checkpoints import read_checkpoint
-from small import command, plugin_file, small
+from small import ROOT, command, plugin_file, small
 from trouble import (
     ALL_CALLS,
+    END_OF_SOURCE,
     IN_BASELINE,
     IN_EVALUATION,
     IN_SOURCE,
@@ -30,6 +35,8 @@ from trouble import (
     uri_of,
     weights,
 )
+
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +97,29 @@ def test_a_signal_kills_the_run_and_no_step_is_lost(
     left = 7 if call == IN_EVALUATION else ALL_CALLS - call
     monkeypatch.setenv("TRAP", f"{left + 1} 0 raise KeyboardInterrupt('work was repeated')")
     assert_resumes(capsys, store, name, undisturbed)
+
+
+def test_a_stop_among_the_baselines_does_not_cost_the_evaluation(capsys, monkeypatch, store, name):
+    _, _, run = stopped(capsys, monkeypatch, store, name, f"{IN_BASELINE} 0 {kill('SIGTERM')}")
+    result = resume(run.info.run_id, [store])
+    assert result.metrics["time/evaluation"] == run.data.metrics["time/evaluation"]
+    assert "transfer/error_gain" in result.metrics
+
+
+def test_the_printed_command_resumes_unless_the_environment_changes_a_setting(
+    capsys, monkeypatch, store, name
+):
+    monkeypatch.setenv("EPS", "0.02")
+    trap = f"{END_OF_SOURCE} 0 {kill('SIGTERM')}"
+    changes = ["threat.eps=${oc.env:EPS}", "baselines={}"]
+    _, err, _ = stopped(capsys, monkeypatch, store, name, trap, *changes)
+    advice = shlex.split(re.search(r"if it stops: (.*)\)", err)[1])
+    monkeypatch.setenv("EPS", "0.03")
+    code, _, err = command(capsys, *advice)
+    assert code == 2 and "a setting from the environment has changed" in err
+    monkeypatch.setenv("EPS", "0.02")
+    monkeypatch.setenv("TRAP", f"{1 + 7 + 1} 0 raise KeyboardInterrupt('work was repeated')")
+    assert command(capsys, *advice)[0] == 0
 
 
 @pytest.mark.parametrize("call", [IN_SOURCE, IN_BASELINE])
@@ -202,3 +232,11 @@ def test_a_full_disk_names_the_file_and_spares_the_last_checkpoint(
     assert runs_of(uri_of(store), name)[0].info.status == "FAILED"
     assert read_checkpoint(file).steps == IN_SOURCE
     assert_resumes(capsys, store, name, undisturbed)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+def test_kills_at_random_moments_lose_nothing():
+    command = [sys.executable, ROOT / "benchmarks" / "kills.py", "3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "3 of 3 kills" in done.stdout, done.stdout + done.stderr

@@ -1,6 +1,8 @@
 """Two real processes against one. The CUDA cases need two GPUs."""
 
+import signal
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from robust_transfer.errors import Interrupted
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.measure import plan_of
@@ -17,11 +20,14 @@ from robust_transfer.experiment.progress import Progress
 from robust_transfer.experiment.ranks import ranks, world_of
 from robust_transfer.experiment.runner import execute
 from robust_transfer.experiment.shards import assess_on_all
+from robust_transfer.registry import discover
 from robust_transfer.tracking.store import Store
+from robust_transfer.training.crew import World
 from robust_transfer.training.fitter import Ledger
 from small import command, plugin_file, small
-from trouble import IN_SOURCE, assert_same, kill, runs_of, trapped, uri_of, weights
+from trouble import IN_SOURCE, assert_close, assert_same, kill, runs_of, trapped, uri_of, weights
 
+pytestmark = pytest.mark.usefixtures("no_pictures")
 TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
 SGD = {"optimizer": "sgd", "learning_rate": 0.1, "momentum": 0.9, "epochs": 3, "batch_size": 15}
 NETWORK = {"name": "mlp", "hidden": [8], "features": 4}
@@ -71,6 +77,54 @@ def test_two_ranks_learn_the_weights_of_one(pair, objective, batch_norm):
     assert shared == 2 and len(together.transferred.heads) == 3
     for ours, theirs in ((two, one), (together.transferred, alone.transferred)):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-9)
+
+
+TUNING = {**SGD, "ramp": 0}
+LEARNED = {"hypothesis": "two_layer", "width": 4, "beta": "learned", "target": TUNING}
+ALGORITHMS = {  # the settings, and how many of the stages are shared among ranks
+    "scratch": ({"target": {**SGD, "objective": "adversarial", "clean_weight": 0.3}}, 1),
+    "arerm": ({"source": SGD, **LEARNED}, 2),
+    "auxiliary": ({"source": SGD, "beta": "learned", "target": TUNING}, 2),
+    "psat": ({"source": SGD}, 1),
+    "finetune": ({"source": SGD, "method": "l2sp", "target": TUNING}, 2),
+    "pacbayes": ({"source": SGD, "steps": 3, "prior_size": 10}, 1),
+}
+
+
+def config_of(name, **changes):
+    auxiliary = {"auxiliary": "sources"} if name not in ("scratch", "pacbayes") else {}
+    algorithm = {"name": name, **ALGORITHMS[name][0]}
+    parts = {"data": {"sources": 1}, "representation": NETWORK, "algorithm": algorithm}
+    return small(**parts, **auxiliary, **changes)
+
+
+def test_no_algorithm_is_left_out():
+    assert set(discover().names("algorithm")) == {"mtrl", *ALGORITHMS}
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_learns_the_same_on_two_ranks(pair, name):
+    _, one, together, two, shared = both(config_of(name, trainer=pair[0]), pair[1])
+    assert shared == ALGORITHMS[name][1], together.ledger.warnings
+    assert_close(two.state_dict(), one.state_dict())
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_every_algorithm_goes_on_from_a_stop_in_each_stage(name):
+    job = prepare(config_of(name))
+    whole, stopped = Learner(job, World(), Ledger()), set()
+
+    def stop_once(path, *_):
+        if path not in stopped:
+            stopped.add(path)
+            signal.raise_signal(signal.SIGTERM)
+
+    model, expected = None, whole.learn()
+    while model is None:
+        with suppress(Interrupted):
+            model = Learner(job, World(), Ledger(), stop_once, Path("checkpoints")).learn()
+    assert stopped == whole.ledger.fits.keys()
+    assert_same(model.state_dict(), expected.state_dict())
 
 
 def test_each_of_101_rows_counts_once(pair):
@@ -169,9 +223,13 @@ def test_a_dead_rank_and_a_signal_end_the_run_and_it_resumes(capsys, monkeypatch
     assert_same(weights(broken.info.run_id, uri), weights(whole.info.run_id, uri))
 
 
-def test_more_nodes_need_a_launcher(capsys, store):
-    code, _, err = command(capsys, "run", *trapped(), store, "trainer.num_nodes=2")
-    assert code == 2 and "needs torchrun" in err
+@pytest.mark.parametrize(
+    ("trainer", "message"),
+    [("{num_nodes: 2}", "needs torchrun"), ("{accelerator: gpu, devices: 99}", "needs 99 GPU(s)")],
+)
+def test_missing_hardware_is_refused_before_there_is_a_store(capsys, trainer, message):
+    code, _, err = command(capsys, "run", *trapped(), f"trainer={trainer}")
+    assert code == 2 and message in err and not Path("mlruns").exists()
 
 
 PRECISION_SPY = """
@@ -229,7 +287,9 @@ class HostReads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_more_attack_steps_cost_no_more_host_synchronisation(norm):
+def test_more_attack_steps_cost_no_more_host_synchronisation(norm, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # no shortcuts that only a CPU takes
+
     def reads(steps):
         config = small(
             threat={"name": norm, "eps": 0.02},

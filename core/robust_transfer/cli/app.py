@@ -51,7 +51,7 @@ class _Stderr(logging.Handler):
     """Looks stderr up for each message, since a progress bar replaces it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+        print(f"{record.levelname.lower()}: {redact(record.getMessage())}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

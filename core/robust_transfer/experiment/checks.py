@@ -5,7 +5,6 @@ from dataclasses import fields, is_dataclass
 import torch
 
 from robust_transfer.attacking import check_attack
-from robust_transfer.config.runtime import TrainerConfig
 from robust_transfer.config.schema import Config
 from robust_transfer.contracts import AttackSetting, Enclosed, Scoring, Setup, Task, Tasks, Training
 from robust_transfer.errors import InputError, PluginError, require
@@ -73,7 +72,6 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
             f"The loss {registry.name_of(config.loss)!r} does not suit "
             f"the {task.kind} task {task.name!r}.",
         )
-    check_device(config.trainer)
     if hasattr(config.algorithm, "check"):
         config.algorithm.check(tasks.sources, target, setup)
 
@@ -119,16 +117,6 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
         setting = AttackSetting(threat, target.kind, linear, seeks_errors=True)
         warnings += check_attack(attack, registry.name_of(attack), setting)
     return warnings
-
-
-def check_device(trainer: TrainerConfig) -> None:
-    on_gpu = trainer.accelerator in ("gpu", "cuda")
-    if on_gpu or (trainer.accelerator == "auto" and torch.cuda.is_available()):
-        found = torch.cuda.device_count()
-        require(
-            trainer.devices <= found,
-            f"trainer needs {trainer.devices} GPU(s), but {found} were found.",
-        )
 
 
 def _objectives(algorithm: object) -> set[str]:

@@ -1,12 +1,14 @@
-"""What an unfinished run was asked to do, kept in its folder so that it can be resumed."""
+"""What an unfinished run was asked to do, and has found, kept in its folder for resuming."""
 
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from robust_transfer.config.convert import dump
 from robust_transfer.config.layers import Layer, parse_override, walk
 from robust_transfer.errors import require, require_format
 from robust_transfer.experiment.checks import every_task
@@ -17,22 +19,46 @@ from robust_transfer.experiment.provenance import (
     fingerprint,
     resolved_config,
 )
+from robust_transfer.experiment.result import Result
 from robust_transfer.files import write_atomically
 from robust_transfer.registry import discover
 from robust_transfer.tracking.location import redact
+from robust_transfer.training.digest import digest
 
 FORMAT = 1
 ORDER = "order.json"
+_MEASURED = "measured.json"
 _log = logging.getLogger("robust_transfer")
 
 
-def deciding_settings(job: Job) -> dict[str, Any]:
-    """The resolved settings by dotted key, but for where the run computes and finds its data."""
-    config = resolved_config(job.config, job.layer, job.registry)
-    config["trainer"] = {"precision": job.config.trainer.precision}
-    del config["tracking"]
+def _deciding(job: Job, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings by dotted key, but for where the run computes and finds its data."""
+    config = {**config, "trainer": {"precision": job.config.trainer.precision}, "tracking": None}
     paths = [key for key, value in vars(job.config.data).items() if isinstance(value, Path)]
     return {k: v for k, v in as_params(config).items() if k.removeprefix("data.") not in paths}
+
+
+def _shown_settings(job: Job) -> dict[str, Any]:
+    return _deciding(job, resolved_config(job.config, job.layer, job.registry))
+
+
+def input_digests(job: Job) -> dict[str, str]:
+    """Hashes of all that decides the job's figures but code, under the names that messages use.
+
+    Values from the environment count, though no record shows them.
+    """
+    jobs = [job, *job.baselines.values()]
+    tasks = {id(each.tasks.train): each.tasks for each in jobs}.values()
+    models = (model for each in jobs for model in each.library.models)
+    parts = (part for model in models for part in (model.inputs, model.body, model.head))
+    settings = _public(_deciding(job, dump(job.config, job.registry)))
+    return {
+        "its data": digest([fingerprint(every_task(each)) for each in tasks]),
+        "an auxiliary model": digest(
+            [digest(dict(part.state_dict())) for part in parts if part is not None]
+        ),
+        "a setting from the environment": digest(json.dumps(settings, sort_keys=True)),
+    }
 
 
 def write_order(folder: Path, job: Job) -> None:
@@ -45,8 +71,8 @@ def write_order(folder: Path, job: Job) -> None:
         "live": [key for key, v in walk(job.layer.values) if not isinstance(v, plain)],
         "folders": {key: str(path) for key, path in job.layer.folders.items()},
         "plugin_files": code_versions(job.registry)["plugin_files"],
-        "settings": deciding_settings(job),
-        "data": fingerprint(every_task(job.tasks)),
+        "settings": _shown_settings(job),
+        "inputs": input_digests(job),
     }
     write_atomically(folder / ORDER, json.dumps(order, default=str))
 
@@ -86,12 +112,25 @@ def read_order(folder: Path, overrides: Sequence[str], plugins: Sequence[str | P
     for override in overrides:
         layer = layer.under(parse_override(override))
     job = prepare_layer(layer, registry)
-    now = json.loads(json.dumps(deciding_settings(job), default=str))
+    now = json.loads(json.dumps(_shown_settings(job), default=str))
     for key in {**order["settings"], **now}:
         before, after = order["settings"].get(key), now.get(key)
         require(before == after, f"{what} had {key}={before}, so it cannot go on with {after}.")
-    require(
-        fingerprint(every_task(job.tasks)) == order["data"],
-        f"{what} cannot be resumed: its data has changed since it began. Start a new run.",
-    )
+    for name, found in input_digests(job).items():
+        require(
+            found == order["inputs"][name],
+            f"{what} cannot be resumed: {name} has changed since it began. Start a new run.",
+        )
     return job
+
+
+def write_measured(folder: Path, result: Result, bound_step: int) -> None:
+    """The run's own result, so that a stop among its baselines does not cost the evaluation."""
+    write_atomically(folder / _MEASURED, json.dumps([asdict(result), bound_step], default=str))
+
+
+def read_measured(folder: Path) -> tuple[Result, int] | None:
+    if not (folder / _MEASURED).is_file():
+        return None
+    result, bound_step = json.loads((folder / _MEASURED).read_bytes())
+    return Result(**result), bound_step

@@ -18,6 +18,7 @@ from robust_transfer.tracking.location import redact
 
 FORMAT = 1
 _PACKAGES = ("robust-transfer", "torch", "pytorch-lightning", "mlflow", "numpy", "scipy")
+_version = cache(metadata.version)  # it parses a long file each time
 
 
 def fingerprint(tasks: Iterable[Task]) -> str:
@@ -64,7 +65,7 @@ def code_digest(registry: Registry) -> str:
     installed = (entry.cls.__module__ for entry in registry.entries if not entry.owner.path)
     packages = sorted({name.partition(".")[0] for name in (__name__, *installed)})
     versions = [owner.version for owner in registry.owners]
-    parts = (*map(_source_digest, packages), *versions, metadata.version("torch"))
+    parts = (*map(_source_digest, packages), *versions, _version("torch"))
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
@@ -83,7 +84,7 @@ def code_versions(registry: Registry) -> dict[str, Any]:
         "format": FORMAT,
         "packages": {
             "python": platform.python_version(),
-            **{p: metadata.version(p) for p in _PACKAGES},
+            **{p: _version(p) for p in _PACKAGES},
         },
         "plugins": {owner.name: owner.version for owner in registry.owners if not owner.path},
         "plugin_files": [

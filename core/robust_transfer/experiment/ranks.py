@@ -99,7 +99,19 @@ def _follow(store: Store, rank: int, size: int, local_rank: int) -> T | None:
     return result
 
 
+def check_device(trainer: TrainerConfig) -> None:
+    """Not among a job's checks, since a login node prepares jobs for GPUs that it lacks."""
+    on_gpu = trainer.accelerator in ("gpu", "cuda")
+    if on_gpu or (trainer.accelerator == "auto" and torch.cuda.is_available()):
+        found = torch.cuda.device_count()
+        require(
+            trainer.devices <= found or (launch() and found == 1),  # srun can bind one to a task
+            f"trainer needs {trainer.devices} GPU(s), but {found} were found.",
+        )
+
+
 def check_ranks(trainer: TrainerConfig) -> None:
+    check_device(trainer)
     if launched := launch():
         require(
             launched.size == trainer.ranks,
@@ -116,6 +128,7 @@ def check_ranks(trainer: TrainerConfig) -> None:
 def world_of(job: Job) -> World:
     """One process, on the job's kind of device."""
     trainer = job.config.trainer
+    check_device(trainer)
     return World(
         trainer.accelerator != "cpu" and torch.cuda.is_available(),
         trainer.precision,

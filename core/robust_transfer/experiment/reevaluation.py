@@ -19,7 +19,7 @@ from robust_transfer.config.schema import Config
 from robust_transfer.contracts import Setup
 from robust_transfer.errors import choices, require, require_format
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.checks import check_device, check_evaluation, every_task
+from robust_transfer.experiment.checks import check_evaluation, every_task
 from robust_transfer.experiment.findings import (
     held_out_details,
     held_out_metrics,
@@ -32,7 +32,7 @@ from robust_transfer.experiment.measure import compare_with_baselines, plan_of, 
 from robust_transfer.experiment.prepare import Job, load_tasks
 from robust_transfer.experiment.progress import showing
 from robust_transfer.experiment.provenance import FORMAT, fingerprint
-from robust_transfer.experiment.ranks import world_of
+from robust_transfer.experiment.ranks import check_device, world_of
 from robust_transfer.experiment.recording import publish, record_inputs, run_name
 from robust_transfer.experiment.result import Result
 from robust_transfer.experiment.saving import describe_evaluation

@@ -1,6 +1,7 @@
 """One tracked run, and its baselines as nested runs."""
 
 import logging
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,13 @@ from robust_transfer.experiment.findings import findings
 from robust_transfer.experiment.learning import Learner, stage_cache
 from robust_transfer.experiment.lifecycle import ending, interruptible
 from robust_transfer.experiment.measure import compare_with_baselines
-from robust_transfer.experiment.orders import ORDER, read_order, write_order
+from robust_transfer.experiment.orders import (
+    ORDER,
+    read_measured,
+    read_order,
+    write_measured,
+    write_order,
+)
 from robust_transfer.experiment.prepare import Job, prepare
 from robust_transfer.experiment.progress import Progress, showing
 from robust_transfer.experiment.ranks import check_ranks, on_rank_zero, ranks
@@ -24,7 +31,7 @@ from robust_transfer.experiment.saving import store_model
 from robust_transfer.experiment.shards import assess_on_all
 from robust_transfer.experiment.theory import bounds_in_training
 from robust_transfer.reports import store_page
-from robust_transfer.tracking.location import redact
+from robust_transfer.tracking.location import Location, redact
 from robust_transfer.training.crew import Crew, World
 from robust_transfer.training.fitter import Ledger
 
@@ -141,11 +148,13 @@ def execute(
         write_order(tracked.folder, job)
         record_inputs(tracked, job)
         if not parent:
-            progress.say(f"run {tracked.id} (if it stops: run --resume {tracked.id})")
+            progress.say(f"run {tracked.id} (if it stops: {_resume_command(tracked.id, store)})")
         nested = _nested_runs(store, tracked.id) if earlier else {}
         if job.baselines and any(model.source for model in job.setup.auxiliary):
             cache = cache or tracked.folder / "stages"  # baselines start from the same models
-        result, step = _train_and_measure(job, world, tracked, progress, label, cache)
+        measured = read_measured(tracked.folder)
+        result, step = measured or _train_and_measure(job, world, tracked, progress, label, cache)
+        write_measured(tracked.folder, result, step)
         publish(tracked, result, step)  # safe before any baseline can fail
 
         def baseline(name: str) -> Result:
@@ -165,6 +174,14 @@ def execute(
         if tracked.flush():  # a store that is away would only be waited for again
             store_page(store, tracked.id)
     return result
+
+
+def _resume_command(run_id: str, store: "Store") -> str:
+    location = store.location
+    if location == Location.of(None):
+        return f"run --resume {run_id}"
+    place = redact(location.uri)
+    return f"run --resume {run_id} --tracking-uri {shlex.quote(place)}"
 
 
 def _nested_runs(store: "Store", parent: str) -> dict[str, tuple[str, str]]:

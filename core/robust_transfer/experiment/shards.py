@@ -1,5 +1,6 @@
 """Evaluation shared among ranks. Rank r takes rows r, r + ranks, ..., so none is padded in."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -36,6 +37,11 @@ def _assess_shard(model: nn.Module, task: Task, plan: Plan, world: World) -> Rep
 def merge_reports(shards: Sequence[Report]) -> Report:
     """The report on all rows, in their order. What any shard could not compute is left out."""
     merged: Report = _merge("report", shards, [len(shard.wrong) for shard in shards])
+    # Shards give the same warning with figures of their own. Rank 0's stands for all.
+    kinds: dict[str, str] = {}
+    for warning in merged.warnings:
+        kinds.setdefault(re.sub(r"\b\d+\b", "", warning), warning)
+    merged = replace(merged, warnings=tuple(kinds.values()))
     if merged.certified_error is None:
         return replace(merged, certified=torch.zeros_like(merged.certified), certifiers=())
     return merged

@@ -12,7 +12,7 @@ def linear_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
     for name, values in (("weight", weight), ("bias", bias)):
         if values is not None:
-            own = values.detach().to(torch.get_default_dtype()).contiguous().clone()
+            own = torch.empty(values.shape, device=values.device).copy_(values.detach())
             setattr(layer, name, nn.Parameter(own, requires_grad=False))
     return layer
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from robust_transfer.config.layers import Layer, parse_override
 from robust_transfer.errors import InputError, require
-from robust_transfer.experiment.checks import every_task
-from robust_transfer.experiment.orders import deciding_settings
+from robust_transfer.experiment.orders import input_digests
 from robust_transfer.experiment.prepare import Job, prepare_layer
 from robust_transfer.experiment.provenance import code_digest, fingerprint
 from robust_transfer.registry import discover
@@ -29,7 +28,7 @@ class Point:
     layer: Layer
     plugins: tuple[Path, ...]
     key: str
-    """A hash of its settings, data and code."""
+    """A hash of its settings, data, auxiliary models and code."""
     kin: str
     """The same for points that are likely to share a source stage."""
     devices: int
@@ -148,16 +147,7 @@ def _depth(override: str) -> int:
 
 
 def job_key(job: Job) -> str:
-    """Values from the environment count too, though no record shows them."""
-    settings = sorted((key, repr(value)) for key, value in deciding_settings(job).items())
-    hidden = [job.layer.resolved().get(key) for key in _from_environment(job)]
-    data = fingerprint(every_task(job.tasks))
-    return digest((settings, repr(hidden), data, code_digest(job.registry)))[:32]
-
-
-def _from_environment(job: Job) -> list[str]:
-    values = job.layer.values.items()
-    return sorted(key for key, value in values if key != "tracking" and "oc.env" in repr(value))
+    return digest((input_digests(job), code_digest(job.registry)))[:32]
 
 
 def _kin(job: Job) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from robust_transfer.config.runtime import TrainerConfig
 from robust_transfer.errors import require
 from robust_transfer.experiment.lifecycle import ending, interruptible
 from robust_transfer.experiment.progress import Progress, showing
-from robust_transfer.experiment.ranks import launch
+from robust_transfer.experiment.ranks import check_device, launch
 from robust_transfer.reports import store_page
 from robust_transfer.studies.grid import Grid, Point
 from robust_transfer.studies.points import Outcome, run_point, stored_outcomes
@@ -56,6 +57,8 @@ def nested_runs(
     parameters = None
     if placement.slurm:
         parameters = slurm_parameters(placement.slurm_options, grid, placement.jobs)
+    elif devices := [point.devices for point in grid.points if point.gpu]:
+        check_device(TrainerConfig("gpu" if grid.wants_gpu else "auto", max(devices)))
     for warning in grid.warnings:
         _log.warning("%s", warning)
     with interruptible():

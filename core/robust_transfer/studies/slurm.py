@@ -29,6 +29,8 @@ MAX_RESTARTS = 50
 POLL_SECONDS = (1.0, 30.0)
 """The first wait between looks at the queue, and the longest."""
 _DEFAULTS = {"time": 240, "stderr_to_stdout": True}
+_USERS_OWN = ("SLURM_CONF", "SBATCH_")
+"""Variables that submitit would remove along with those of an enclosing job."""
 _OURS = ("nodes", "ntasks_per_node", "use_srun", "additional_parameters")
 
 
@@ -79,8 +81,9 @@ def on_slurm(
     tasks = [replace(p, layer=p.layer.under(Layer({"tracking": {}}))) for p in points]
     before = dict(os.environ)
     try:
-        os.environ["MLFLOW_TRACKING_URI"] = store.location.uri
         with submitit.helpers.clean_env():  # the sweep may itself be a job
+            os.environ.update({k: v for k, v in before.items() if k.startswith(_USERS_OWN)})
+            os.environ["MLFLOW_TRACKING_URI"] = store.location.uri
             jobs = executor.map_array(_task, tasks, [parent] * len(tasks))
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"Slurm refused the job array: {str(error).strip()}") from error
@@ -107,9 +110,8 @@ def _wait(array: str, tasks: int, progress: Progress) -> None:
     pause = POLL_SECONDS[0]
     while True:
         queue = _slurm("squeue", "--noheader", "--array", "--format=%i", f"--jobs={array}")
-        if (
-            queue.returncode == 0 or "Invalid job id" in queue.stderr
-        ):  # else: the controller is busy
+        # Any other failure means that the controller is busy.
+        if queue.returncode == 0 or "Invalid job id" in queue.stderr:
             left = len(queue.stdout.split())
             progress.show("waiting for Slurm", tasks - left, tasks)
             if not left:

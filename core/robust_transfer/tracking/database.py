@@ -1,4 +1,4 @@
-"""A store in a folder: made so that a crash leaves no half of one, and usable wherever it moves."""
+"""A store's database: made so that a crash leaves no half of one, and usable wherever it moves."""
 
 import re
 import sqlite3
@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from mlflow import MlflowClient
+from sqlalchemy import NullPool, create_engine
 
 from robust_transfer.files import write_atomically
 from robust_transfer.tracking.location import Location
@@ -18,6 +19,17 @@ _PATH_COLUMNS = {
     "logged_models": "artifact_location",
     "model_versions": "storage_location",
 }
+
+
+def preload() -> None:
+    """MLflow imports this when it first opens a database."""
+    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+
+
+def probe(uri: str) -> None:
+    """Connect to a database server once. MLflow would go on retrying for 100 seconds."""
+    if uri.startswith(("postgresql", "mysql", "mssql")):
+        create_engine(uri, poolclass=NullPool).connect().close()
 
 
 def create_database(database: Path) -> None:

@@ -3,20 +3,22 @@
 import hashlib
 import logging
 import socket
+import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from robust_transfer.errors import InputError, require
 from robust_transfer.tracking.claim import HEARTBEAT
-from robust_transfer.tracking.database import create_database, follow_move
+from robust_transfer.tracking.database import create_database, follow_move, probe
 from robust_transfer.tracking.location import Location, redact
 from robust_transfer.tracking.offline import local_id, stored_id
 from robust_transfer.tracking.run import TrackedRun, artifacts_of, heartbeat, settle, timestamp
@@ -36,19 +38,30 @@ class Store:
             logging.getLogger(name).setLevel(logging.WARNING)
         # Processes that create the tables or an experiment at the same moment would collide.
         self.lock = FileLock(self.location.folder / ".lock")
-        with self.lock:
-            database = self.location.database
+        with ExitStack() as held:
             try:
-                if database and not database.stat().st_size:
-                    create_database(database)
-                self.client = MlflowClient(self.location.uri)
-            except (MlflowException, ImportError) as error:
-                raise InputError(
-                    redact(f"Cannot use the store {self.location.uri}: {error}")
-                ) from None
+                held.enter_context(self.lock)
+            except OSError as error:  # a store that belongs to someone else can still be read
+                require(not create, f"Cannot write in {self.location.folder}: {error.strerror}.")
+            self.client = self._connect()
+        with suppress(OSError):
+            self.reconcile()
+
+    def _connect(self) -> MlflowClient:
+        uri, database = self.location.uri, self.location.database
+        try:
+            if database is None:
+                probe(uri)
+            elif not database.stat().st_size:
+                create_database(database)
+            client = MlflowClient(uri)
             if database:
                 follow_move(database)
-        self.reconcile()
+        except OperationalError as error:
+            raise self._unreachable(error.orig or error) from None
+        except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError, ValueError) as error:
+            raise InputError(redact(f"Cannot use the store {uri}: {error}")) from None
+        return client
 
     @property
     def work(self) -> Path:
@@ -56,9 +69,10 @@ class Store:
         return self.location.work
 
     def reconcile(self) -> None:
-        for file in sorted(self.work.glob(f"*/{HEARTBEAT}")):
-            with suppress(OSError, InputError):  # another user's, or a later release's
-                settle(self.client, file.parent)
+        with self.lock:  # a run that another command is settling would look alive to `reopen`
+            for file in sorted(self.work.glob(f"*/{HEARTBEAT}")):
+                with suppress(OSError, InputError):  # another user's, or a later release's
+                    settle(self.client, file.parent)
         with suppress(MlflowException):
             limit = timestamp(time.time() - SILENT_SECONDS)
             for run in self._search("attributes.status = 'RUNNING' and tags.heartbeat LIKE '%'"):
@@ -146,7 +160,7 @@ class Store:
                 break
         return runs
 
-    def _unreachable(self, error: Exception) -> ConnectionError:
+    def _unreachable(self, error: BaseException) -> ConnectionError:
         return ConnectionError(redact(f"Cannot use the store {self.location.uri}: {error}")[:600])
 
     def _experiment(self, name: str) -> str:

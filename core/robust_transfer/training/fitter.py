@@ -12,7 +12,7 @@ from torch import nn
 from robust_transfer.attacking import at_rest
 from robust_transfer.config.convert import dump
 from robust_transfer.contracts import Fitted, Setup, SolverStage, Stage, Task
-from robust_transfer.errors import PluginError
+from robust_transfer.errors import Interrupted, PluginError
 from robust_transfer.nn import MultiTask, Normalize, Opaque, unknown_layers
 from robust_transfer.randomness import derive, isolated, stream
 from robust_transfer.registry import Registry
@@ -133,7 +133,11 @@ class Fitter:
                     run(alone)
             else:
                 run(alone)
-            value = self._final_objective(stage, module)
+            try:
+                value = self._final_objective(stage, module)
+            except Interrupted:
+                keeper.save(Checkpoint(stage.model.state_dict(), {}, module.seed, module.steps))
+                raise
             require_finite(value, stage.name, "at its last step")
         weights = stage.model.state_dict()
         return Checkpoint(weights, {}, module.seed, module.steps_done, objective=value)

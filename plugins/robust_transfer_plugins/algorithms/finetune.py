@@ -119,7 +119,7 @@ class FineTune:
         lam = 0.01 * (self.method == "l2sp") if self.lam is None else self.lam
 
         def penalty() -> Tensor:
-            return lam * setup.regularizer.value(weights() - centre)
+            return lam * setup.regularizer.value(weights() - centre.to(head.weight.device))
 
         def limit(step_size: float) -> None:
             parts = [head.weight] + [head.bias] * (not setup.head.free_bias)

@@ -98,16 +98,17 @@ class PSAT(HypothesisTransfer):
             constant = min(1.0, 0.9 / (bend * reach))
 
         def penalty() -> Tensor:
-            moved = counted(own.weights() - start, setup)
+            moved = counted(own.weights() - start.to(own.layer.weight.device), setup)
             return self.lam * setup.regularizer.value(moved.flatten())
 
         def proximal(step_size: float) -> None:
-            moved = own.weights() - start
+            origin = start.to(own.layer.weight.device)
+            moved = own.weights() - origin
             part = counted(moved, setup)
             part.copy_(
                 setup.regularizer.proximal(part.flatten(), step_size * self.lam).view_as(part)
             )
-            own.set_weights(start + moved)
+            own.set_weights(origin + moved)
             own.keep_within(setup)
 
         generator, order = fit.generator("order"), None
