@@ -90,6 +90,11 @@ def final_bounds(
     return records, list(dict.fromkeys([*warnings, *quantities.failures]))
 
 
+def bounds_of(learner: Learner, model: nn.Module) -> tuple[list[dict[str, Any]], list[str]]:
+    """Records and warnings for a finished model that no run has evaluated."""
+    return _evaluate(learner, _evidence(learner, model, learner.job.tasks.test, {}))[:2]
+
+
 def _evaluate(
     learner: Learner, evidence: Evidence
 ) -> tuple[list[dict[str, Any]], list[str], Quantities]:

@@ -32,7 +32,7 @@ def stack(values: Sequence[T]) -> T:
     return values[0]
 
 
-def take(value: T, rows: Tensor) -> T:
+def take(value: T, rows: Tensor | slice) -> T:
     """The chosen replicates. A leading axis of size 1 is shared, and stays."""
     whole: Any = value
     if isinstance(whole, Tensor):

@@ -1,1 +1,1 @@
-"""Many runs at once: grids of them, on local workers or on Slurm."""
+"""Many runs at once: sweeps on local workers or on Slurm, and studies of rates."""

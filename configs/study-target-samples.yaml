@@ -1,0 +1,23 @@
+# Study: MTRL's excess robust risk against m, the target's rows. Theorem 1 predicts 1/√m.
+experiment: studies
+data: {name: synthetic, kind: regression, dimension: 8, features: 3, sources: 12, source_size: 400,
+       train_size: 2000, test_size: 200, noise: 0.5}
+threat: {name: l2, eps: 0.02}
+representation: {name: linear, features: "${data.features}"}
+head: {norm_limit: 10}
+loss: huber
+attack: exact_linear
+algorithm:
+  name: mtrl
+  # Full batches and no penalty: the paper's empirical minimisers, within the norm limit.
+  source: {objective: certified, epochs: 120, batch_size: 100000, learning_rate: 0.2, ramp: 0}
+  target: {objective: certified, epochs: 120, batch_size: 100000, learning_rate: 0.2, lam: 0}
+evaluation: {attacks: [exact_linear], certifiers: []}
+baselines: {}
+study:
+  vary: data.train_size
+  values: [12, 24, 48, 96, 192]
+  replicates: 48
+  measure: excess_risk
+  bound: mtrl_theorem_1
+  slope: -1/2
