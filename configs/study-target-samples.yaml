@@ -11,7 +11,7 @@ algorithm:
   name: mtrl
   # Full batches and no penalty: the paper's empirical minimisers, within the norm limit.
   source: {objective: certified, epochs: 120, batch_size: 100000, learning_rate: 0.2, ramp: 0}
-  target: {objective: certified, epochs: 120, batch_size: 100000, learning_rate: 0.2, lam: 0}
+  target: {objective: certified, lam: 0}
 evaluation: {attacks: [exact_linear], certifiers: []}
 baselines: {}
 study:

@@ -134,10 +134,8 @@ class SolverStage:
     step: Callable[[], tuple[float, bool]]
     """Advance once. Returns the objective, and whether the solver has converged."""
     max_steps: int
-    problem: Any = None
-    accept: Callable[[Any], None] | None = None
-    """If `step` solves one `solvers.Problem`: given these two, a study solves it along with other
-    replicates' problems, and hands the final `solvers.State` to `accept` in place of stepping."""
+    request: Any = None
+    """A `solvers.Request` for the same work, which a study batches in place of calling `step`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,6 @@ Every tensor has a leading replicate axis, of size 1 where the replicates share 
 from robust_transfer.solvers.losses import LOSSES
 from robust_transfer.solvers.problem import Problem
 from robust_transfer.solvers.regions import Region
-from robust_transfer.solvers.steps import State, converged, solve, start, step
+from robust_transfer.solvers.steps import Request, State, converged, solve, start, step
 
-__all__ = ["LOSSES", "Problem", "Region", "State", "converged", "solve", "start", "step"]
+__all__ = ["LOSSES", "Problem", "Region", "Request", "State", "converged", "solve", "start", "step"]

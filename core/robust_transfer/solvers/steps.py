@@ -4,6 +4,7 @@ A model with one output and few weights takes Newton steps, which do not mind ho
 scaled. Larger ones take L-BFGS steps, preconditioned by the features' second moments.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -53,6 +54,16 @@ class State:
     """(R, rank, q): principal axes of the head's features, times their sizes, for L-BFGS."""
 
     replicated: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A problem with one replicate, which a host may stack with others and solve."""
+
+    problem: Problem
+    tolerance: float
+    accept: Callable[[State], None]
+    """Takes the final state."""
 
 
 def _uses_newton(problem: Problem) -> bool:
@@ -109,7 +120,7 @@ def converged(state: State, tolerance: float = TOLERANCE) -> Tensor:
 
 
 def solve(problem: Problem, tolerance: float = TOLERANCE, max_steps: int = 2000) -> State:
-    """Step until every replicate has converged, setting aside those that have."""
+    """Each replicate ends at the first step at which it has converged, as it would alone."""
     whole = state = start(problem)
     rows = torch.arange(problem.replicates, device=state.gap.device)
     for _ in range(max_steps):
@@ -117,7 +128,7 @@ def solve(problem: Problem, tolerance: float = TOLERANCE, max_steps: int = 2000)
         remaining = (~converged(state, tolerance)).nonzero()[:, 0]
         if not len(remaining):
             break
-        if len(remaining) <= 0.7 * len(rows):
+        if len(remaining) < len(rows):
             whole, rows = put(whole, rows, state), rows[remaining]
             problem, state = take(problem, remaining), take(state, remaining)
     return put(whole, rows, state)

@@ -15,6 +15,7 @@ from robust_transfer.experiment.lifecycle import ending, interruptible
 from robust_transfer.experiment.prepare import Job, prepare_layer
 from robust_transfer.experiment.progress import showing
 from robust_transfer.files import write_atomically
+from robust_transfer.reports import store_page
 from robust_transfer.studies.curves import Study, curve_of
 from robust_transfer.studies.design import Design, Series, read_design
 from robust_transfer.studies.grid import Grid, validate
@@ -100,9 +101,12 @@ def _of_measures(design: Design, progress: bool) -> Study:
                 for each in group:
                     samples.setdefault(each.label, []).append(sample)
         result = _conclude(design, samples, doubts, [])
-        parent = store.start(job.config.experiment, _name(design, job), {"sweep": "study"})
+        parent = store.start(job.config.experiment, _name(design, job), {})
         with ending(parent):
-            return _publish(store, parent, result)
+            result = _publish(parent, result)
+            if parent.flush():
+                store_page(store, parent.id)
+    return result
 
 
 def _name(design: Design, job: Job) -> str:
@@ -153,7 +157,7 @@ def _of_runs(
             for each in group:
                 samples.setdefault(each.label, []).append(sample)
         result = _conclude(design, samples, [], failures)
-        result = _publish(Store(grid.tracking_uri), parent, result)
+        result = _publish(parent, result)
     return result
 
 
@@ -208,7 +212,7 @@ def _conclude(
     )
 
 
-def _publish(store: Store, parent: TrackedRun, result: Study) -> Study:
+def _publish(parent: TrackedRun, result: Study) -> Study:
     """A metric's step is its point's place on the grid."""
     result = replace(result, run_id=parent.id, link=parent.link)
     parent.set_tags({"verdict": result.verdict, "summary": result.summary})

@@ -91,7 +91,7 @@ class Trainer:
 
     def _outline(self, stage: Stage | SolverStage, fit: Fitter) -> Any:
         if isinstance(stage, SolverStage):
-            obstacle = None if stage.accept else "it has a solver of its own"
+            obstacle = None if stage.request else "it has a solver of its own"
         else:
             obstacle = descent.obstacle(stage, fit)
         if obstacle:
@@ -99,7 +99,11 @@ class Trainer:
         if obstacle or not self.batched:
             return None
         if isinstance(stage, SolverStage):
-            return replicates.outline(stage.problem), stage.max_steps
+            return (
+                replicates.outline(stage.request.problem),
+                stage.request.tolerance,
+                stage.max_steps,
+            )
         return descent.outline(stage, fit)
 
     def _train(self, group: list[Request]) -> None:
@@ -120,9 +124,9 @@ class Trainer:
 
 
 def _solve(stages: Sequence[SolverStage]) -> list[float]:
-    problem = replicates.stack([stage.problem for stage in stages])
-    state = solvers.solve(problem, max_steps=stages[0].max_steps)
-    for index, stage in enumerate(stages):
-        assert stage.accept
-        stage.accept(replicates.take(state, slice(index, index + 1)))
+    requests: list[solvers.Request] = [stage.request for stage in stages]
+    problem = replicates.stack([request.problem for request in requests])
+    state = solvers.solve(problem, requests[0].tolerance, stages[0].max_steps)
+    for index, request in enumerate(requests):
+        request.accept(replicates.take(state, slice(index, index + 1)))
     return state.objective.tolist()

@@ -94,7 +94,8 @@ class Convex:
             accept(solvers.step(problem, state))
             return float(state.objective), bool(solvers.converged(state, self.tolerance))
 
-        fit(SolverStage(name, model, [self.task], advance, MAX_STEPS, problem, accept))
+        request = solvers.Request(problem, self.tolerance, accept)
+        fit(SolverStage(name, model, [self.task], advance, MAX_STEPS, request))
         if not solvers.converged(state, 100 * self.tolerance):
             fit.warn(
                 f"The solver stopped up to {float(state.gap):.2g} above the optimum of the stage "
