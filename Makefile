@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST_FLAGS ?= -m "not slow"
+BENCHMARKS ?= quickstart omniglot hypothesis_transfer guarantees coverage autoattack pgd \
+	attack_memory certifiers data kills jobs overhead studies
 
-.PHONY: demo test lint ui install
+.PHONY: demo ui test lint bench install
 
 demo: install  ## train, attack and certify on the digits
 	$(BIN)/robust-transfer run quickstart
@@ -19,13 +22,26 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv/peers  ## every figure in the docs; a missed target does not stop the rest
+	@test -d "$(ROBUST_TRANSFER_TEST_DATA)" || \
+		{ echo "Set ROBUST_TRANSFER_TEST_DATA: see docs/architecture.md." >&2; exit 2; }
+	@status=0; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
+
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[test]"
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(PIP) -e ".[test]"
 	touch $@
 
 .venv/dev: .venv/installed
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(PIP) -e ".[dev]"
+	touch $@
+
+.venv/peers: .venv/dev
+	$(PIP) adversarial-robustness-toolbox pyautoattack
+	$(PIP) --no-deps torchattacks
 	touch $@

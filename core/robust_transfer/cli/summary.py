@@ -19,7 +19,8 @@ def print_result(result: Result) -> None:
     console, details = Console(markup=False, highlight=False, emoji=False), result.details
     console.print(
         f"\nTarget {details['task']}: {details['train_rows']:,} labels, "
-        f"{details['test_rows']:,} test rows, {details['sources']} source tasks.\n"
+        f"{details['test_rows']:,} test rows, {details['sources']} source "
+        f"task{'' if details['sources'] == 1 else 's'}.\n"
         f"Threat: {details['threat']}.\n"
     )
     if origin := details.get("evaluation_of"):

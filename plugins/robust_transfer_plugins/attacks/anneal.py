@@ -7,6 +7,7 @@ are easy to find out there, and they point the way to those within reach.
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -87,6 +88,8 @@ class Annealed:
     steps: int = 100
     restarts: int = 5
     """Runs in all. Later ones aim at the nearest rival classes, or each side of a regression."""
+
+    example: ClassVar[dict[str, int]] = {"steps": 10, "restarts": 2}
 
     def __post_init__(self) -> None:
         require(self.steps > 0 and self.restarts > 0, "steps and restarts must be positive.")

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -69,6 +70,8 @@ class Square:
     """The share of the input that the first squares cover."""
     together: int = 1
     """How many small squares may be tried in one pass when few rows are left. The paper has 1."""
+
+    example: ClassVar[dict[str, int]] = {"queries": 40}
 
     def __post_init__(self) -> None:
         require(
