@@ -93,7 +93,7 @@ class Region:
 
     def gradient(self, z: Tensor, index: Tensor, factors: Tensor, table: Tensor) -> Tensor:
         """Σ factor · change over the rows, (R, P, d). `table` is `factors` spread over P."""
-        return self._totals(table) * z * self.radii
+        return self.totals(table) * z * self.radii
 
     def changes(self, z: Tensor, factors: Tensor, table: Tensor) -> Tensor:
         """Σ factor · change over each row's sides, (R, n, d)."""
@@ -113,9 +113,9 @@ class Region:
         """The Hessian (R, d, d) of Σ factor · smoothed worst case, in one output's weights."""
         target = anchor + slopes * self.radii / softness
         free = target.abs() < 1 if self.norm == math.inf else torch.ones_like(z, dtype=torch.bool)
-        return self._bend(target, z, free, self._totals(table), softness)
+        return self._bend(target, z, free, self.totals(table), softness)
 
-    def _totals(self, table: Tensor) -> Tensor:
+    def totals(self, table: Tensor) -> Tensor:
         if self.share.shape[1] > 1:
             return table.mT @ self.share
         return table.sum(dim=1)[..., None]

@@ -4,14 +4,16 @@ A model with one output and few weights takes Newton steps, which do not mind ho
 scaled. Larger ones take L-BFGS steps, preconditioned by the features' second moments.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from robust_transfer.solvers import smoothing
+from robust_transfer.solvers.corners import Corners
 from robust_transfer.solvers.problem import Problem
 from robust_transfer.solvers.replicates import put, take
 from robust_transfer.solvers.smoothing import Multipliers, Point
@@ -19,6 +21,7 @@ from robust_transfer.solvers.smoothing import Multipliers, Point
 TOLERANCE = 1e-7
 NEWTON_SIZE = 800
 _MEMORY = 12
+_FORESIGHT, _FORESEEN_SIZE, _FORESEEN_SOFTNESS = 3, 128, 0.01
 _SURVEYED_ROWS = 1024
 _TRIALS, _INTERPOLATED_TRIALS = 40, 6
 
@@ -70,10 +73,19 @@ def _uses_newton(problem: Problem) -> bool:
     return problem.outputs == 1 and problem.size <= NEWTON_SIZE
 
 
+def _foresees(problem: Problem) -> bool:
+    """Beyond this size, another factorisation costs more than the steps that it saves."""
+    small = _uses_newton(problem) and problem.size <= _FORESEEN_SIZE
+    return small and problem.region.norm == math.inf
+
+
 def start(problem: Problem) -> State:
     """The state at v = 0."""
     v = problem.ridges.new_zeros(problem.replicates, problem.size)
     anchors, softness = smoothing.blank(problem, v), smoothing.natural_softness(problem)
+    # With a loss that has no corners, and many rows for each weight, Newton's model holds far out.
+    if _foresees(problem) and problem.loss == "logistic" and problem.y.shape[1] >= 4 * problem.size:
+        softness = replace(softness, region=softness.region * _FORESEEN_SOFTNESS)
     point, objective = smoothing.evaluate(problem, v, anchors, softness), problem.objective(v)
     newton = _uses_newton(problem)
     history = v.new_zeros(len(v), 2, 0 if newton else _MEMORY, problem.size)
@@ -175,9 +187,21 @@ def _newton(problem: Problem, state: State) -> Tensor:
     # A weight with no ridge may have no curvature at all. The damping fades with the gradient.
     damping = 1e-2 * gradient.norm(dim=1, keepdim=True) + 1e-14
     diagonal += 1e-13 * diagonal + damping * (problem.ridges == 0)
+    plain = direction = _downhill(hessian, gradient)
+    if not _foresees(problem):
+        return plain
+    corners = Corners(problem, state.point, state.anchors, state.softness)
+    for _ in range(_FORESIGHT):
+        if (changes := corners.met_by(direction)) is None:
+            break
+        direction = _downhill(hessian + changes[0], gradient + changes[1])
+    return direction.where((direction * gradient).sum(dim=1, keepdim=True) < 0, plain)
+
+
+def _downhill(hessian: Tensor, gradient: Tensor) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(hessian)
     direction = torch.cholesky_solve(gradient[..., None], factor)[..., 0]
-    return -direction.where(failed[:, None] == 0, gradient / diagonal)
+    return -direction.where(failed[:, None] == 0, gradient / hessian.diagonal(dim1=1, dim2=2))
 
 
 def _axes(problem: Problem) -> Tensor:
