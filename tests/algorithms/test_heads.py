@@ -117,11 +117,83 @@ def test_a_rows_augmented_copies_are_trained_on_and_held_out_with_it():
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+def secretly_affine():
+    """Its ReLU never acts, so the worst case is at a corner, but only attacks can find that out."""
+    body = network()[:2]
+    body[0].bias.data += 4
+    return body.append(nn.Linear(10, 8))
+
+
+def corner_losses(task, w):
+    """Each row's largest loss over all 64 corners of its box."""
+    corners = EPS * torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * 6)
+    losses = []
+    for x, y in zip(task.x, task.y.tolist(), strict=True):
+        outputs = np.c_[secretly_affine()(x + corners).detach().numpy(), np.ones(64)] @ w.T
+        if task.kind == "multiclass":
+            losses.append(cp.max(cp.log_sum_exp(outputs, axis=1) - outputs[:, y]))
+        elif task.kind == "binary":
+            losses.append(cp.logistic(cp.max((1 - 2 * y) * outputs)))
+        else:
+            losses.append(cp.square(cp.max(cp.abs(outputs - y))))
+    return cp.hstack(losses)
+
+
+ADVERSARIAL = {"threat": {"eps": EPS}, "attack": {"steps": 10}}
+
+
 @pytest.mark.parametrize(
-    "changes", [{"loss": "sigmoid"}, {"algorithm": {"solver": "gradient"}}], ids=str
+    ("kind", "limit"),
+    [("binary", None), ("binary", 1.0), ("multiclass", None), ("regression", 1.0)],
 )
-def test_gradient_steps_take_over_with_a_fixed_penalty(changes):
-    _, ledger = adapt(rows("binary"), {"epochs": 4}, **changes)
+def test_the_bank_reaches_the_optimum_of_the_exact_robust_loss(kind, limit):
+    task, target = rows(kind, 10), {"objective": "adversarial", "lam": 0.003}
+    model, ledger = adapt(
+        task, target, secretly_affine(), head={"norm_limit": limit}, **ADVERSARIAL
+    )
+    w = cp.Variable((task.outputs, 9))
+    objective = cp.sum(corner_losses(task, w)) / len(task) + 0.003 * cp.sum_squares(w)
+    problem = cp.Problem(cp.Minimize(objective), [cp.norm(w, "fro") <= (limit or 99)])
+    optimum = problem.solve("SCS" if kind == "binary" else "CLARABEL")  # each fails on the other
+    w.value = weights(model)
+    assert ledger.facts["solver"] == "bank" and not ledger.warnings
+    assert objective.value == pytest.approx(optimum, rel=0.015)
+    assert ledger.fits["adapt/target"].objective == pytest.approx(objective.value, rel=0.005)
+    assert np.linalg.norm(w.value) <= (limit or np.inf) * (1 + 1e-6)
+
+
+def test_the_bank_cross_validates_to_near_the_exact_figure():
+    task, settings = rows("binary", 24), {"folds": 3, "lam_grid": [0.1, 0.001]}
+    first, _, last = secretly_affine()
+    found = [
+        adapt(task, {"objective": "adversarial", "lam": "cv"}, body, settings, **ADVERSARIAL)[1]
+        for body in (secretly_affine(), nn.Sequential(first, last))
+    ]
+    assert [ledger.facts["solver"] for ledger in found] == ["bank", "convex"]
+    banked, exact = ([e["loss"] for e in ledger.facts["cross_validation"]] for ledger in found)
+    assert banked == pytest.approx(exact, rel=0.1)
+
+
+def test_the_bank_learns_labels_of_any_size():
+    task = rows("regression")
+    task = replace(task, y=300_000 + 50_000 * task.x[:, 0])
+    target, free = {"objective": "adversarial", "lam": 1e-6}, {"free_bias": True}
+    _, ledger = adapt(task, target, secretly_affine(), head=free, threat={"eps": 0.01})
+    assert ledger.fits["adapt/target"].objective ** 0.5 < 2000
+
+
+@pytest.mark.parametrize(
+    ("objective", "changes"),
+    [
+        ("certified", {"loss": "sigmoid"}),
+        ("certified", {"algorithm": {"solver": "gradient"}}),
+        ("adversarial", {"attack": "fgsm"}),
+        ("adversarial", {"regularizer": "l1"}),
+        ("trades", {}),
+    ],
+)
+def test_gradient_steps_take_over_with_a_fixed_penalty(objective, changes):
+    _, ledger = adapt(rows("binary"), {"objective": objective, "epochs": 4}, **changes)
     assert ledger.fits["adapt/target"].steps == 4
     facts = [ledger.facts[key] for key in ("solver", "lam", "lam_chosen_by")]
     assert facts == ["gradient", 0.001, "fixed"]

@@ -121,7 +121,8 @@ def test_stage_two_leaves_weights_and_batch_norm_statistics_alone(representation
 
 def test_norm_limits_hold_after_training():
     network = {"name": "cnn", "norm_limit": 0.5}
-    _, model = learn(small(data=DIGITS, representation=network, head={"norm_limit": 0.1}))
+    config = small(data=DIGITS, representation=network, head={"norm_limit": 0.1})
+    _, model = learn(config, "algorithm.solver=gradient")
     layers = [m for m in model[0].modules() if isinstance(m, nn.Linear | nn.Conv2d)]
     assert max(map(operator_norm, layers)) == pytest.approx(0.5, rel=1e-4)
     assert torch.cat([model[1].weight[0], model[1].bias]).norm().item() == pytest.approx(

@@ -187,6 +187,10 @@ class Fit(Protocol):
     @property
     def setup(self) -> Setup: ...
 
+    @property
+    def device(self) -> torch.device:
+        """Where a solver may run a network. The host keeps a `SolverStage`'s model on the CPU."""
+
     def __call__(self, stage: Stage | SolverStage) -> Fitted:
         """Train a stage. Its random stream and checkpoint follow from the path and its name."""
 

@@ -74,6 +74,10 @@ class Fitter:
         """A stage's closures may hold their trainer. Its files and ranks do not travel."""
         return Fitter, (self.setup, self.registry, self.seed, self.path)
 
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
     def at(self, label: str) -> "Fitter":
         return replace(self, path=f"{self.path}/{label}", ledger=Ledger(), observer=None)
 

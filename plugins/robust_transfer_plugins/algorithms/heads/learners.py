@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robust_transfer import solvers
 from robust_transfer.contracts import Fit, Setup, Task, Training
 from robust_transfer.nn import Frozen
+from robust_transfer_plugins.algorithms.heads.attacked import Attacked, suits_a_bank
 from robust_transfer_plugins.algorithms.heads.stages import train_heads
 from robust_transfer_plugins.algorithms.transfer.convex import (
     MOST_VALUES,
@@ -86,6 +87,8 @@ def quickest(body: nn.Module, task: Task, training: Training, fit: Fit) -> HeadL
         tolerance = convex.tolerance if task.outputs == 1 else _MULTICLASS_TOLERANCE
         rough = convex.fold_tolerance if task.classes is None else _FOLD_TOLERANCE
         return Enclosed(replace(convex, tolerance=tolerance, fold_tolerance=rough))
+    if rows is not None and suits_a_bank(body, rows, training, fit.setup):
+        return Attacked(body, rows, training, fit)
     return Gradient(body, task, training)
 
 
