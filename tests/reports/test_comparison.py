@@ -156,6 +156,7 @@ def test_a_winner_is_not_praised_beyond_its_worth():
     assert comparison.by == "attacked"  # no certificate beats the constant predictor
     assert "constant predictor does at least as well" in said(comparison)
     assert "one patient" in said(comparison)
+    assert "one patient" in wording.run_warnings(compare([record(9, details=doubt)]))[0]
 
 
 @pytest.mark.parametrize("table", [b"", b"wrong,broken\n0,1\n", b"wrong,broken\n0\n", b"\xff"])

@@ -150,8 +150,10 @@ def run_warnings(comparison: Comparison) -> list[str]:
     """Each warning of the runs themselves once, with the rows that it is about."""
     rows: dict[str, dict[int, None]] = defaultdict(dict)
     for entry in comparison.entries:
-        for warning in (warning for run in entry.row.runs for warning in run.warnings):
-            rows[warning][entry.number] = None
+        for run in entry.row.runs:
+            caveats = (c for c in run.details.get("caveats", ()) if c not in run.warnings)
+            for warning in (*run.warnings, *(f"The bracket is in doubt. {c}" for c in caveats)):
+                rows[warning][entry.number] = None
     if len(comparison.entries) == 1:
         return list(rows)
     return [f"{listed('Row', numbers)}: {warning}" for warning, numbers in rows.items()]
