@@ -8,6 +8,7 @@ from typing import Any, Literal
 from robust_transfer.bounds.checks import check_run
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.bounds.quantities import Quantities
+from robust_transfer.bounds.unseen import choice_of_sources
 from robust_transfer.contracts import Bound, BoundValue, Quantity, RunOutline, Unavailable
 from robust_transfer.registry import Registry
 from robust_transfer.theory.conditions import ConditionViolated
@@ -132,6 +133,7 @@ def _record(
             conditions[INDEPENDENT] = "violated"
         if evidence.filled_from_train:
             conditions["missing values filled in without the training rows"] = "violated"
+    conditions |= choice_of_sources(evidence, inputs)
     arguments = {key: v if math.isfinite(v) else str(v) for key, v in value.arguments.items()}
     violated = [condition for condition, state in conditions.items() if state == "violated"]
     assumed = {condition for condition, state in conditions.items() if state == "assumed"}

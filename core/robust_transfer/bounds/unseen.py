@@ -1,12 +1,12 @@
 """What in a run owes nothing to the target's training rows. Guarantees on those rows need it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.bounds.evidence import Evidence
-from robust_transfer.contracts import Task
+from robust_transfer.contracts import Condition, Quantity, Task
 from robust_transfer.nn import Frozen, chain
 
 
@@ -38,6 +38,20 @@ def fixed_body(evidence: Evidence) -> nn.Module | None:
 def threat_is_fixed(evidence: Evidence) -> bool:
     """False when the threat's size was measured on the target's rows."""
     return "target" not in (getattr(evidence.outline.setup.threat, "scale_origin", None) or "")
+
+
+def choice_of_sources(evidence: Evidence, inputs: Mapping[str, Quantity]) -> dict[str, Condition]:
+    """What keeping the best sources does to a bound with these inputs.
+
+    The choice read every source's rows, and the training rows unless others were set aside.
+    """
+    by, conditions = evidence.outline.facts.get("sources_chosen_by"), dict[str, Condition]()
+    if by and any(quantity.rows == "train" for quantity in inputs.values()):
+        unseen = by == "rows set aside"
+        conditions["sources chosen without the training rows"] = "met" if unseen else "violated"
+    if by and any(name.startswith("source/") for name in inputs):
+        conditions["source tasks fixed in advance"] = "violated"
+    return conditions
 
 
 def repeated_rows(task: Task, earlier: Sequence[Task]) -> Tensor:

@@ -12,7 +12,7 @@ from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.experiment import Result
 
 _LEVELS = ("clean", "attacked", "certified")
-_MAX_CLASSES = 12
+_MAX_CLASSES = _MAX_SOURCES = 12
 
 
 def print_result(result: Result) -> None:
@@ -39,6 +39,8 @@ def print_result(result: Result) -> None:
         console.print(_recall(details["recall"]))
     if details.get("curve"):
         console.print(_curve(details["curve"]))
+    if ranking := details.get("facts", {}).get("ranking"):
+        console.print(_ranking(ranking))
     console.print(_bracket(result.metrics, details) + "\n")
     print_bounds(console, result.bounds)
     console.print(f"Run {result.run_id}. To see it, start `robust-transfer ui` and open")
@@ -84,6 +86,17 @@ def _curve(points: Sequence[Mapping[str, Any]]) -> Table:
         table.add_row(
             f"{point['eps']:.4g}", *(_cell(point[f"{level}_error"], True) for level in _LEVELS[1:])
         )
+    return table
+
+
+def _ranking(entries: Sequence[Mapping[str, Any]]) -> Table:
+    table = _blank_table("Sources, best first", levels=("loss", "gain", "diversity", "used"))
+    for entry in entries[:_MAX_SOURCES]:
+        figures = (f"{entry['loss']:.3f}", f"{entry['gain']:.0%}", f"{entry['diversity']:.2f}")
+        table.add_row(entry["name"], *figures, "yes" if entry["kept"] else "no")
+    if len(entries) > _MAX_SOURCES:
+        table.add_row(f"and {len(entries) - _MAX_SOURCES} more")
+    table.caption = "Gain: held-out robust loss saved over a constant.\n"
     return table
 
 

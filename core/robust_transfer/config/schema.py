@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.config.evaluation import EvaluationConfig
+from robust_transfer.config.ranking import RankingConfig
 from robust_transfer.config.runtime import TrackingConfig, TrainerConfig
 from robust_transfer.contracts import (
     Algorithm,
@@ -33,6 +34,7 @@ class Config:
     loss: Loss
     regularizer: Regularizer
     algorithm: Algorithm
+    ranking: RankingConfig | bool = False
     attack: Attack
     evaluation: EvaluationConfig
     bounds: tuple[Literal["auto"] | Bound, ...] = ("auto",)

@@ -168,6 +168,19 @@ class Auxiliary:
     """Why there is no head, with the remedy. The features can be used all the same."""
 
 
+@dataclass(frozen=True)
+class Ranked:
+    """One source task, or auxiliary model, as the target's training rows judge it."""
+
+    index: int
+    loss: float
+    """The cross-validated robust loss of a head on its outputs."""
+    gain: float
+    """The share of a constant predictor's loss that this saves."""
+    diversity: float
+    """From 0 to 1: how much of its outputs the sources ranked above it leave unexplained."""
+
+
 @dataclass(frozen=True, eq=False)
 class Setup:
     """The configured parts that an algorithm builds with."""
@@ -216,7 +229,9 @@ class Algorithm(Protocol):
     Optional: `baselines(sources, setup)` returns default baselines as labelled config overrides;
     `check(sources, target_train, setup)` raises InputError before anything trains;
     `uses_auxiliary`, true if it reads `setup.auxiliary`; `defaults(target_train, threat, models)`
-    returns the top-level settings, such as `representation`, that it prefers to the usual ones.
+    returns the top-level settings, such as `representation`, that it prefers to the usual ones;
+    `rank(transferred, sources, target_train, fit)` returns a `Ranked` for each source task, best
+    first, or for each auxiliary model if it uses those.
     """
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Any:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Task
-from robust_transfer.errors import PluginError
+from robust_transfer.contracts import Head, Task
+from robust_transfer.errors import PluginError, require
+from robust_transfer.experiment.choosing import candidates, chosen, divided_rows, settings_of
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.provenance import code_digest
 from robust_transfer.experiment.ranks import world_of
@@ -33,10 +34,51 @@ class Learner:
 
     def learn(self) -> nn.Module:
         """Pretrain on the sources, then adapt to the target's training rows."""
-        self.pretrain()
+        if settings_of(self.job):
+            self._choose_sources()
+        else:
+            self._pretrain()
         return self._adapt(self.job.tasks.train, "adapt")
 
     def pretrain(self) -> None:
+        """The source phase alone, for callers that go on to adapt to many samples."""
+        settings = settings_of(self.job)
+        require(
+            not (settings and settings.keep),
+            "ranking.keep chooses sources for one sample, so replicates cannot share a source "
+            "phase. Use `run` or `sweep`.",
+        )
+        self._pretrain()
+
+    def _choose_sources(self) -> None:
+        """Pretrain on every source and rank them. If some are dropped, pretrain again on the rest.
+
+        Both are ordinary source phases, so the cache's keys tell them apart by their tasks.
+        """
+        job, settings, observer = self.job, settings_of(self.job), self.observer
+        survey = self
+        if settings and settings.keep and settings.keep < len(candidates(job)):
+
+            def observe(path: str, stage: Any, *progress: Any) -> None:
+                if observer:
+                    observer(path, replace(stage, name=f"survey-{stage.name}"), *progress)
+
+            folder = self.checkpoints and self.checkpoints / "survey"
+            survey = replace(self, ledger=Ledger(), observer=observe, checkpoints=folder)
+        survey._pretrain()
+        # Sources are compared by what they add to a constant, which therefore costs nothing.
+        free = replace(job, setup=replace(job.setup, head=Head(free_bias=True)))
+        algorithm: Any = job.config.algorithm
+        *sources, rows = self._cast(*job.tasks.sources, divided_rows(job)[0])
+        ranking = replace(self, job=free, ledger=Ledger(), observer=None)._phase(
+            "rank", lambda fit: algorithm.rank(survey.transferred, sources, rows, fit)
+        )
+        self.job, facts = chosen(job, ranking)
+        self.ledger.facts.update(facts)
+        if survey is not self:
+            self._pretrain()
+
+    def _pretrain(self) -> None:
         algorithm, sources = self.job.config.algorithm, self.job.tasks.sources
         self.transferred = self._phase(
             "pretrain", lambda fit: algorithm.pretrain(self._cast(*sources), fit)

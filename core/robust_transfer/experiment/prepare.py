@@ -14,6 +14,7 @@ from robust_transfer.config.schema import Config
 from robust_transfer.contracts import Algorithm, Dataset, RunOutline, Setup, Tasks, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.checks import check_job, check_tasks
+from robust_transfer.experiment.choosing import check_ranking, settings_of
 from robust_transfer.experiment.loading import stored_model
 from robust_transfer.experiment.provenance import fingerprint
 from robust_transfer.experiment.screening import screen
@@ -151,7 +152,9 @@ def _job(layer: Layer, registry: Registry, tasks: Tasks, library: Library | None
         )
     warnings += check_job(config, setup, tasks, registry)
     unique = tuple(dict.fromkeys(warnings))
-    return Job(config, layer, tasks, setup, registry, unique, library=library)
+    job = Job(config, layer, tasks, setup, registry, unique, library=library)
+    check_ranking(job)
+    return job
 
 
 def _name(component: Any) -> Any:
@@ -192,6 +195,10 @@ def _baseline_layers(job: Job) -> dict[str, Layer]:
 def _inherited(job: Job, changes: Layer) -> Layer:
     """The run's settings, with the names of the components that a baseline changes spelt out."""
     own = dict(job.layer.values)
+    ranking, algorithm = settings_of(job), job.registry.name_of(job.config.algorithm)
+    alike = _name(changes.values.get("algorithm")) in (None, algorithm)
+    if not (ranking and ranking.keep and alike) or {"auxiliary", "data"} & changes.values.keys():
+        own.pop("ranking", None)
     if _name(changes.values.get("algorithm")) == "scratch":  # it must start from nothing
         own.pop("auxiliary", None)
         if hasattr(job.config.representation, "for_auxiliary"):

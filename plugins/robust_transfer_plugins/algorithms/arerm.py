@@ -20,10 +20,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Auxiliary, Fit, Setup, Task, Threat, Training
+from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Task, Threat, Training
 from robust_transfer.errors import require
 from robust_transfer.theory.rerm import theorem_3_2_regularization
 from robust_transfer.theory.rerm_complexity import lemma_a3_output_bound
+from robust_transfer_plugins.algorithms.heads.ranking import rank_models
 from robust_transfer_plugins.algorithms.transfer.classes import (
     HypothesisTransfer,
     check_auxiliary,
@@ -73,6 +74,11 @@ class Mixing:
             f"Each entry of algorithm.beta_grid needs {len(setup.auxiliary)} weight(s).",
         )
         require(len(target) > 1 or not cross_validates, "Cross-validation needs at least 2 rows.")
+
+    def rank(
+        self, transferred: Transferred, sources: Sequence[Task], target_train: Task, fit: Fit
+    ) -> list[Ranked]:
+        return rank_models(transferred.models, target_train, self.target, fit)
 
     def learner(self, predictor: Predictor, task: Task, setup: Setup) -> Convex | Descent:
         convex = as_convex(predictor, task, self.target, setup)

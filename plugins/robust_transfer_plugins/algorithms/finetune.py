@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Auxiliary, Fit, Setup, Stage, Task, Threat, Training
+from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Stage, Task, Threat, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import Frozen, Sum, unknown_layers
 from robust_transfer.nn.affine import linear_layer
+from robust_transfer_plugins.algorithms.heads.ranking import rank_models
 from robust_transfer_plugins.algorithms.transfer.convex import as_convex
 from robust_transfer_plugins.algorithms.transfer.descent import Descent, counted
 from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor
@@ -91,6 +92,11 @@ class FineTune:
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
         return transfer(sources, self.source, fit)
+
+    def rank(
+        self, transferred: Transferred, sources: Sequence[Task], target_train: Task, fit: Fit
+    ) -> list[Ranked]:
+        return rank_models(transferred.models, target_train, self.target, fit)
 
     def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
         task, setup, chosen = target_train, fit.setup, transferred.models[self.index]

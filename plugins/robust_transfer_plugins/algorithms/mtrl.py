@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from robust_transfer.contracts import Fit, Setup, Task, Training
+from robust_transfer.contracts import Fit, Ranked, Setup, Task, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
 from robust_transfer_plugins.algorithms.heads.learners import (
@@ -17,6 +17,7 @@ from robust_transfer_plugins.algorithms.heads.learners import (
     HeadLearner,
     quickest,
 )
+from robust_transfer_plugins.algorithms.heads.ranking import rank_tasks
 from robust_transfer_plugins.algorithms.heads.stages import train_heads
 from robust_transfer_plugins.algorithms.transfer.convex import deal_folds
 
@@ -101,6 +102,11 @@ class MTRL:
         if _is_pretrained(fit.setup):
             return None
         return train_heads("source", fit.body(sources), sources, self.source, fit)
+
+    def rank(
+        self, transferred: MultiTask, sources: Sequence[Task], target_train: Task, fit: Fit
+    ) -> list[Ranked]:
+        return rank_tasks(transferred, sources, target_train, self.target, fit)
 
     def adapt(self, transferred: MultiTask | None, target_train: Task, fit: Fit) -> nn.Module:
         body = copy.deepcopy(transferred.body if transferred else fit.body([target_train]))

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Enclosed, Fit, Setup, SolverStage, Task, Training
+from robust_transfer.contracts import Enclosed, Fit, Ranked, Setup, SolverStage, Task, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import Frozen, MultiTask, unknown_layers
 from robust_transfer.nn.enclosed_rows import EnclosedRows, head_weights
 from robust_transfer.nn.gaussian_prior import DRAWS, GaussianPrior
 from robust_transfer.randomness import isolated
+from robust_transfer_plugins.algorithms.heads.ranking import rank_tasks
 from robust_transfer_plugins.algorithms.mtrl import MTRL
 from robust_transfer_plugins.algorithms.pacbayes_solvers import (
     Descent,
@@ -84,6 +85,11 @@ class PacBayes:
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> MultiTask | None:
         return MTRL(self.source).pretrain(sources, fit)
+
+    def rank(
+        self, transferred: MultiTask, sources: Sequence[Task], target_train: Task, fit: Fit
+    ) -> list[Ranked]:
+        return rank_tasks(transferred, sources, target_train, Training("certified"), fit)
 
     def adapt(self, transferred: MultiTask | None, target_train: Task, fit: Fit) -> nn.Module:
         body = Frozen(copy.deepcopy(transferred.body if transferred else fit.body([target_train])))

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts import (
     Auxiliary,
     Fit,
+    Ranked,
     Setup,
     Stage,
     Supported,
@@ -28,6 +29,7 @@ from robust_transfer.contracts import (
 from robust_transfer.errors import require
 from robust_transfer.nn import is_affine
 from robust_transfer_plugins.algorithms.arerm import from_scratch
+from robust_transfer_plugins.algorithms.heads.ranking import rank_models
 from robust_transfer_plugins.algorithms.transfer.classes import (
     HypothesisTransfer,
     fixed_beta,
@@ -84,6 +86,11 @@ class PSAT(HypothesisTransfer):
         scratch = from_scratch(self, setup)
         scratch["algorithm"]["target"] = {"objective": self.objective}
         return {"auxiliary": {"algorithm": untouched}, "scratch": scratch}
+
+    def rank(
+        self, transferred: Transferred, sources: Sequence[Task], target_train: Task, fit: Fit
+    ) -> list[Ranked]:
+        return rank_models(transferred.models, target_train, Training("adversarial"), fit)
 
     def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
         task, setup = target_train, fit.setup
