@@ -4,6 +4,7 @@ extends: study-target-samples
 data: {kind: binary, features: 2, sources: 6, source_size: 100, train_size: "${data.source_size}"}
 head: {norm_limit: 8}
 loss: squared_hinge
+algorithm: {source: {epochs: 240}}
 study:
   vary: data.source_size
   values: [25, 50, 100, 200]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,15 @@ def title_of(name: str) -> str:
     return MEASURES[name].title if name in MEASURES else name
 
 
+def _mean_bound(sample: Sample, name: str | None) -> dict[str, Any]:
+    """A bound's record with its mean value, or the record of a replicate that has no value."""
+    records = [record for record in sample.bounds if record["name"] == name]
+    blank = [record for record in records if record["theoretical"] is None]
+    if blank or not records:
+        return blank[0] if blank else {}
+    return {**records[0], "theoretical": fmean(record["theoretical"] for record in records)}
+
+
 def curve_of(series: Series, axis: Axis, samples: Sequence[Sample]) -> tuple[Curve, list[str]]:
     """The curve, and warnings about its bound."""
     claim = series.claim
@@ -76,7 +86,7 @@ def curve_of(series: Series, axis: Axis, samples: Sequence[Sample]) -> tuple[Cur
 
     y = table(claim.measure)
     x = table(claim.against) if claim.against else np.array(series.numbers)[:, None]
-    records = [sample.bounds.get(claim.bound or "", {}) for sample in samples]
+    records = [_mean_bound(sample, claim.bound) for sample in samples]
     bounds = [record.get("theoretical") for record in records]
     if claim.bound in MEASURES:
         bounds = table(claim.bound).mean(axis=1).tolist()

@@ -1,7 +1,7 @@
 """The replicates of one point of a study, untracked. Replicate i is the run with seed + i."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,12 @@ from robust_transfer.experiment.provenance import fingerprint
 from robust_transfer.experiment.theory import bounds_of
 from robust_transfer.randomness import isolated, stream
 from robust_transfer.studies.measures import MEASURES, Replicate
-from robust_transfer.studies.together import Trainer
+from robust_transfer.studies.together import Pretrained, Trainer
 from robust_transfer.training.crew import World
 from robust_transfer.training.fitter import Ledger
 
 _MOST_AT_ONCE, _MOST_VALUES = 128, 2**22
+_BOUNDED = 5
 _AGREEMENT = 2e-3
 _COMPARED_ROWS = 256
 
@@ -33,8 +34,8 @@ class Sample:
 
     values: dict[str, list[float]]
     """For each measure or metric, one number a replicate."""
-    bounds: dict[str, Mapping[str, Any]] = field(default_factory=dict)
-    """Records by name."""
+    bounds: list[dict[str, Any]] = field(default_factory=list)
+    """The bounds' records, of some or all replicates."""
     warnings: list[str] = field(default_factory=list)
     disagreement: float | None = None
     """Between a batched replicate's outputs and a single run's, relative to their size."""
@@ -46,52 +47,58 @@ class Sampler:
     cache: Path
     """For the single runs' source stages."""
     _learning: str = ""
-    _pretrained: dict[str, Any] = field(default_factory=dict)
+    _pretrained: dict[str, Pretrained] = field(default_factory=dict)
 
     def sample(
         self, job: Job, measures: Sequence[str], bounds: Sequence[str], same_learning: str
     ) -> Sample:
         """Source stages are reused where the rows and `same_learning` are as before.
 
-        The last replicate also trains as a single run. That gives the bounds, and checks the batch.
+        The last replicate also trains as a single run. That checks the batch.
         """
         name_of, trainer = job.registry.name_of, Trainer()
         asked = (b for b in job.config.bounds if not isinstance(b, str) and name_of(b) in bounds)
         job = replace(job, config=replace(job.config, bounds=tuple(asked)))
         if same_learning != self._learning:
             self._learning, self._pretrained = same_learning, {}
-        sample, last = self._measure(job, measures, trainer)
-        if last.learned is None:
+        sample, kept = self._measure(job, measures, trainer)
+        if kept[-1].learned is None:
             return sample
-        cache = stage_cache(last.job, self.cache, "study")
-        single = Learner(last.job, World(), Ledger(), cache=cache)
-        model = single.learn()
-        disagreement = _disagreement(model, last.model, last.job.tasks.test)
+        last, cache = kept[-1].job, stage_cache(job, self.cache, "study")
+        single = Learner(last, World(), Ledger(), cache=cache).learn()
+        disagreement = _disagreement(single, kept[-1].model, last.tasks.test)
         if disagreement <= _AGREEMENT:
             sample.disagreement = disagreement
         else:
             self._pretrained = {}
-            sample, _ = self._measure(job, measures, Trainer(batched=False))
+            sample, kept = self._measure(job, measures, Trainer(batched=False))
             trainer.obstacles = {"every stage": "a batched replicate differed from its single run"}
-        records, warnings = bounds_of(single, model)
-        sample.bounds = {record["name"]: record for record in records}
         slow = trainer.obstacles.items()
         sample.warnings += [f"Trained one at a time ({stage}): {why}." for stage, why in slow]
-        sample.warnings += warnings
+        for one in kept:
+            assert one.learned
+            learner = Learner(one.job, World(), one.learned.ledger)
+            learner.transferred = one.learned.transferred
+            records, warnings = bounds_of(learner, one.model)
+            sample.bounds += records
+            sample.warnings += warnings
         return sample
 
     def _measure(
         self, job: Job, measures: Sequence[str], trainer: Trainer
-    ) -> tuple[Sample, Replicate]:
+    ) -> tuple[Sample, list[Replicate]]:
+        """It also returns the last few replicates, which the bounds are evaluated on."""
         sample, fits = (
             Sample({name: [] for name in measures}),
             max(MEASURES[m].fits for m in measures),
         )
         shared: dict[str, float] = {}
+        kept: list[Replicate] = []
+        first_kept = job.config.seed + self.replicates - _BOUNDED
         for jobs in self._groups(job):
             group = [Replicate(each, shared=shared) for each in jobs]
             if fits:
-                pretrained = self._pretrain(jobs, trainer)
+                pretrained = self._pretrain(jobs, trainer, first_kept)
                 rows = [each.tasks.train for each in jobs]
                 rows += map(_neighbour, jobs) if fits > 1 else []
                 learned = trainer.adapt(
@@ -103,7 +110,8 @@ class Sampler:
                     sample.warnings += one.learned.ledger.warnings
             for name in measures:
                 sample.values[name] += map(MEASURES[name].of, group)
-        return sample, group[-1]
+            kept = [*kept, *group][-_BOUNDED:]
+        return sample, kept
 
     def _groups(self, job: Job) -> Iterator[list[Job]]:
         values = sum(task.x.numel() for task in every_task(replace(job.tasks, source_tests=())))
@@ -113,12 +121,15 @@ class Sampler:
         for offsets in torch.arange(self.replicates).tensor_split(count):
             yield [reseeded(job, threat, job.config.seed + i) for i in offsets.tolist()]
 
-    def _pretrain(self, jobs: list[Job], trainer: Trainer) -> list[Any]:
+    def _pretrain(self, jobs: list[Job], trainer: Trainer, first_kept: int) -> list[Pretrained]:
         keys = [
             f"{job.config.seed} {job.setup.threat} {fingerprint(job.tasks.sources)}" for job in jobs
         ]
         missing = {k: job for k, job in zip(keys, jobs, strict=True) if k not in self._pretrained}
-        self._pretrained |= zip(missing, trainer.pretrain(list(missing.values())), strict=True)
+        for key, found in zip(missing, trainer.pretrain(list(missing.values())), strict=True):
+            if missing[key].config.seed < first_kept:
+                found[1].fits.clear()  # they hold the source rows, which only the bounds read
+            self._pretrained[key] = found
         return [self._pretrained[key] for key in keys]
 
 

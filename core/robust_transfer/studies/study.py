@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from robust_transfer.config.layers import ConfigSource, Layer, walk
@@ -162,7 +161,6 @@ def _of_runs(
 
 
 def _sample_of(results: Sequence[Result], group: Sequence[Series]) -> Sample:
-    """A bound is the mean over the runs, if all of them have it."""
     sample = Sample({}, warnings=[warning for result in results for warning in result.warnings])
     for name in (name for each in group for name in each.claim.quantities):
         for result in results:
@@ -171,15 +169,7 @@ def _sample_of(results: Sequence[Result], group: Sequence[Series]) -> Sample:
                 f"The run {result.run_id} has no metric {name}. {choices(name, result.metrics)}",
             )
         sample.values[name] = [result.metrics[name] for result in results]
-    for bound in (each.claim.bound for each in group if each.claim.bound):
-        records = [
-            record for result in results for record in result.bounds if record["name"] == bound
-        ]
-        if blank := [record for record in records if record["theoretical"] is None]:
-            sample.bounds[bound] = blank[0]
-        else:
-            mean = fmean(record["theoretical"] for record in records)
-            sample.bounds[bound] = {**records[0], "theoretical": mean}
+    sample.bounds = [record for result in results for record in result.bounds]
     return sample
 
 

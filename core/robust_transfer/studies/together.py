@@ -22,6 +22,7 @@ from robust_transfer.training.crew import World
 from robust_transfer.training.fitter import Fitter, Ledger
 
 Request = tuple[Any, Fitter]
+Pretrained = tuple[Any, Ledger]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,19 +59,20 @@ class Trainer:
     batched: bool = True
     obstacles: dict[str, str] = field(default_factory=dict)
 
-    def pretrain(self, jobs: Sequence[Job]) -> list[Any]:
-        def work(job: Job, ask: Ask) -> tuple[Any, list[str]]:
+    def pretrain(self, jobs: Sequence[Job]) -> list[Pretrained]:
+        def work(job: Job, ask: Ask) -> Pretrained:
             member = _Member(job, World(), Ledger(), ask=ask)
             member.pretrain()
-            return member.transferred, member.ledger.warnings
+            return member.transferred, member.ledger
 
         return in_lockstep([partial(work, job) for job in jobs], self._serve)
 
-    def adapt(self, orders: Sequence[tuple[Job, Any, Task]]) -> list[Learned]:
+    def adapt(self, orders: Sequence[tuple[Job, Pretrained, Task]]) -> list[Learned]:
         """Each order holds a job, what `pretrain` gave for it, and the rows to adapt to."""
 
-        def work(job: Job, pretrained: Any, train: Task, ask: Ask) -> Learned:
-            transferred, ledger = pretrained[0], Ledger(warnings=list(pretrained[1]))
+        def work(job: Job, pretrained: Pretrained, train: Task, ask: Ask) -> Learned:
+            transferred, earlier = pretrained
+            ledger = Ledger(dict(earlier.fits), dict(earlier.facts), list(earlier.warnings))
             member = _Member(job, World(), ledger, transferred=transferred, ask=ask)
             return Learned(member.adapt(train), transferred, ledger)
 
