@@ -139,7 +139,7 @@ def test_html(awkward, page):
         bound("sound", guaranteed=True, side="lower"),
     )
     page.set_content(render("bounds", Selection(), compare([record(20, bounds=bounds)])))
-    lines = [" ".join(t.split()) for t in page.locator(".bounds tbody tr").all_inner_texts()]
+    lines = [" ".join(t.split()) for t in page.locator(".bounds tbody").all_inner_texts()]
     assert lines == [
         "sound risk ≥ 0.312 0.25 guarantee proved, if the rows are independent",
         "hopeful risk ≤ 0.313 0.25 no guarantee proved; it holds only on average over samples; "

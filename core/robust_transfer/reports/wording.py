@@ -134,7 +134,7 @@ def verdict(comparison: Comparison, winner: Winner) -> tuple[str, str]:
         return standing, f"{promise} A guarantee needs evaluation.tolerance."
     promise += (
         f" Allowing for the pick among {comparison.candidates} runs, with "
-        f"{confidence(comparison.delta)} confidence that model's true robust error is "
+        f"{confidence(comparison.delta)} confidence, that model's true robust error is "
     )
     lower = percent(winner.lower, up=False)
     if winner.upper is None:
