@@ -29,7 +29,7 @@ def swept(store):
     config = small(
         experiment="compared",
         threat={"units": "std"},
-        baselines={"longer": {"algorithm": {"target": {"epochs": 40}}}},
+        baselines={"longer": {"algorithm": {"source": {"epochs": 40}}}},
     )
     return sweep(config, [store, "seed=70,71"])
 
@@ -55,7 +55,7 @@ def test_a_sweep_and_its_experiment_give_the_runs_own_figures(swept, table, uri)
     assert document["candidates"] == 4 and not document["warnings"]
     means = {}
     for row in document["rows"]:
-        assert row["seeds"] == [70, 71] and list(row["settings"]) == ["algorithm.target.epochs"]
+        assert row["seeds"] == [70, 71] and list(row["settings"]) == ["algorithm.source.epochs"]
         results = [json.loads(stored(uri, run_id, "result.json")) for run_id in row["run_ids"]]
         means[row["row"]] = {
             level: fmean(r["metrics"][f"target/test/{level}_error"] for r in results)
