@@ -13,7 +13,7 @@ from robust_transfer.nn import (
     unknown_layers,
 )
 from robust_transfer.nn.graph import from_graph, to_graph
-from robust_transfer_plugins.representations.networks import CNN
+from robust_transfer_plugins.representations.networks import CNN, MLP
 from robust_transfer_plugins.threats.balls import L1, L2, Linf
 
 
@@ -66,3 +66,9 @@ def test_a_cnn_can_pool_and_end_without_a_dense_layer():
     x = torch.rand(3, 1, 28, 19)
     assert CNN(**settings, features=None).build(x.shape[1:])(x).shape == (3, 6 * 4 * 3)
     assert CNN(**settings, features=7).build(x.shape[1:])(x).shape == (3, 7)
+
+
+def test_clipped_inputs_are_clamped_and_start_at_zero():
+    x = torch.linspace(0, 1, 22).view(2, 11)
+    network = MLP(hidden=(), features=None, normalize=False, clip=(0.3, 0.5)).build((11,))
+    torch.testing.assert_close(network(x), x.clamp(0.3, 0.5) - 0.3)

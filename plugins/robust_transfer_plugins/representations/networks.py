@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import nn
 
 from robust_transfer.errors import require
-from robust_transfer.nn import Sum, limit_layer_norms, lipschitz_bound
+from robust_transfer.nn import Normalize, Sum, limit_layer_norms, lipschitz_bound
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +21,18 @@ class Network:
     init_std: float | None = None
     """One deviation for the first weights of all layers, in place of torch's, which shrinks with
     a layer's inputs. With batch_norm, wide and narrow layers then suit one learning rate."""
+    clip: tuple[float, float] | None = None
+    """Clip raw inputs to this range first. Changes to values well outside it then do nothing."""
 
     def __post_init__(self) -> None:
         sizes = (self.features, *getattr(self, "hidden", ()), *getattr(self, "channels", ()))
         require(all(size is None or size > 0 for size in sizes), "Layer sizes must be positive.")
         require(self.norm_limit is None or self.norm_limit > 0, "norm_limit must be positive.")
         require(self.init_std is None or self.init_std > 0, "init_std must be positive.")
+        require(
+            self.clip is None or (self.clip[0] < self.clip[1] and not self.normalize),
+            "clip needs a lower and a higher value, and normalize: false.",
+        )
         require(
             not (self.batch_norm and self.norm_limit),
             "batch_norm rescales every layer, which would undo norm_limit. Choose one.",
@@ -38,6 +44,14 @@ class Network:
 
     def lipschitz(self, module: nn.Module) -> float | None:
         return None if self.norm_limit is None else lipschitz_bound(module, self.norm_limit)
+
+    def _network(self, *layers: nn.Module) -> nn.Module:
+        if self.clip is None:
+            return nn.Sequential(*layers)
+        low, width = self.clip[0], self.clip[1] - self.clip[0]
+        # Built from ReLUs, which every certifier knows. The lower end becomes 0, as padding is.
+        cuts = [_shift(low, 1), nn.ReLU(), _shift(width, -1), nn.ReLU(), _shift(width, -1)]
+        return nn.Sequential(*cuts, *layers)
 
     def _dense(self, inputs: int, outputs: int) -> list[nn.Module]:
         norm = [nn.BatchNorm1d(outputs)] if self.batch_norm else []
@@ -54,6 +68,14 @@ class Network:
         if self.init_std:
             nn.init.normal_(layer.weight, std=self.init_std)
         return layer
+
+
+def _shift(origin: float, sign: int) -> nn.Module:
+    """x ↦ sign · (x − origin)."""
+    layer = Normalize((1,))
+    layer.mean.fill_(origin)
+    layer.deviation.fill_(sign)
+    return layer
 
 
 def _as_image(shape: tuple[int, ...]) -> tuple[list[nn.Module], tuple[int, ...]]:
@@ -75,7 +97,7 @@ class MLP(Network):
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         sizes = (math.prod(shape), *self.hidden)
         hidden = (layer for pair in pairwise(sizes) for layer in self._dense(*pair))
-        return nn.Sequential(nn.Flatten(), *hidden, *self._last(sizes[-1]))
+        return self._network(nn.Flatten(), *hidden, *self._last(sizes[-1]))
 
 
 @dataclass(frozen=True)
@@ -112,7 +134,7 @@ class CNN(Network):
             pooling = [nn.MaxPool2d(pool, ceil_mode=True)] if pool > 1 else []
             layers += [convolution, *pooling, *norm, nn.ReLU()]
             inputs, height, width = outputs, *(-(-n // (stride * pool)) for n in (height, width))
-        return nn.Sequential(*layers, nn.Flatten(), *self._last(inputs * height * width))
+        return self._network(*layers, nn.Flatten(), *self._last(inputs * height * width))
 
 
 @dataclass(frozen=True)
@@ -136,7 +158,7 @@ class ResNet(Network):
             shortcut = self._conv(inputs, outputs, stride, kernel=1) if index else []
             layers += [Sum(nn.Sequential(*shortcut), nn.Sequential(*residual)), nn.ReLU()]
             inputs, height, width = outputs, -(-height // stride), -(-width // stride)
-        return nn.Sequential(*layers, nn.Flatten(), *self._last(inputs * height * width))
+        return self._network(*layers, nn.Flatten(), *self._last(inputs * height * width))
 
 
 OFFERS = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}

@@ -1,0 +1,24 @@
+# Omniglot: 30 background alphabets, then a 5-way 5-shot episode within one evaluation alphabet.
+# Give data.path=FOLDER, the folder of images_background.zip and images_evaluation.zip.
+# Without it they are downloaded, which needs the extra `vision`. It takes about half an hour.
+experiment: omniglot
+data: {name: omniglot, ways: 5, shots: 5, rotations: true, augment: {shift: 1, rotate: 10}}
+threat: {name: linf, eps: 0.1, domain: [0, 1]}
+representation:
+  name: cnn
+  clip: [0.3, 0.5]
+  normalize: false
+  channels: [16, 32, 64]
+  kernels: [5, 3, 3]
+  strides: [2, 1, 1]
+  pools: [1, 2, 2]
+  features: null
+  batch_norm: true
+  init_std: 0.1
+head: {free_bias: true}
+algorithm:
+  name: prototypes
+  shrink: 0.15
+  source: {objective: certified, epochs: 4, learning_rate: 0.04, ramp: 0.05, clean_weight: 0.3}
+  target: {objective: certified, lam: 0.1}
+evaluation: {source_rows: 0}
