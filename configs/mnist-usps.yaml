@@ -9,9 +9,9 @@ data:
 threat: {name: linf, eps: 0.1, domain: [0, 1]}
 auxiliary: sources
 representation: {name: cnn, normalize: false}
-attack: {name: pgd, steps: 5}
-algorithm: {name: arerm, biased: true}
+attack: {name: pgd, steps: 3}
+algorithm: {name: arerm, biased: true, target: {batch_size: 32}}
 baselines:
   auxiliary: {}
-  scratch: {algorithm: scratch}
-  finetune: {algorithm: finetune}
+  scratch: {algorithm: {name: scratch, target: {batch_size: 32}}}
+  finetune: {algorithm: {name: finetune, target: {batch_size: 32}}}

@@ -29,7 +29,7 @@ import mlflow.pyfunc, robust_transfer
 from safetensors.torch import load_file, save_file
 
 uri, *runs = sys.argv[1:]
-x = load_file("x.safetensors")["x"]
+x = load_file("x.safetensors")["x"].clone()
 outputs = {run: robust_transfer.load(run, tracking_uri=uri)(x).detach() for run in runs}
 save_file(outputs, "outputs.safetensors")
 mlflow.set_tracking_uri(uri)

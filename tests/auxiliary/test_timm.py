@@ -7,7 +7,6 @@ import torch
 import robust_transfer
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
-from transfer import quick
 
 timm = pytest.importorskip("timm", reason="the extra `vision` is not installed")
 pytestmark = pytest.mark.slow
@@ -47,9 +46,13 @@ def test_mismatches_are_explained():
 
 
 def test_a_run_loads_without_the_downloaded_weights(store, monkeypatch):
-    settings = quick(store, algorithm={"biased": True, "lam": 1, "target": {"epochs": 2}})
-    settings["evaluation"]["certifiers"] = []
-    result = robust_transfer.run(config(size=32, outputs={"frog": [30], "ship": [510]}) | settings)
+    settings = config(size=32, outputs={"frog": [30], "ship": [510]}) | {
+        "algorithm": {"biased": True, "lam": 1, "target": {"epochs": 2}},
+        "attack": "fgsm",
+        "evaluation": {"attacks": ["fgsm"], "certifiers": []},
+        "baselines": {},
+    }
+    result = robust_transfer.run(settings, [store])
     features = timm.create_model(NAME, pretrained=True, num_classes=0).eval()
     create = timm.create_model
 
@@ -58,7 +61,7 @@ def test_a_run_loads_without_the_downloaded_weights(store, monkeypatch):
         return create(name)
 
     monkeypatch.setattr(timm, "create_model", offline)
-    model = robust_transfer.load(result.run_id, tracking_uri=settings["tracking"]["uri"])
+    model = robust_transfer.load(result.run_id, tracking_uri=store.partition("=")[2])
     mean, std = (torch.tensor(features.pretrained_cfg[k]).view(3, 1, 1) for k in ("mean", "std"))
     resized = torch.nn.functional.interpolate(X, 32, mode="bilinear")
     expected = model[-1](features((resized - mean) / std))

@@ -22,10 +22,10 @@ def input_layers(entry: AuxiliaryConfig, found: Found, inputs: Inputs) -> nn.Seq
     own = {key: value for key, value in found.preferred.items() if getattr(entry, key) is None}
     entry, shape = replace(entry, **own), tuple(inputs.shape)
     layers: list[nn.Module] = []
-    if found.features and inputs.names and entry.match == "names":
-        if found.features != tuple(inputs.names):
-            layers.append(_columns(found.features, tuple(inputs.names)))
-            shape = (len(found.features),)
+    names = tuple(inputs.names or ())
+    if found.features and names and entry.match == "names" and found.features != names:
+        layers.append(_columns(found.features, names))
+        shape = (len(found.features),)
     if entry.crop or entry.size or entry.channels:
         require(
             len(shape) in (2, 3),

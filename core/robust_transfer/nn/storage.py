@@ -73,7 +73,9 @@ def load_model(folder: Path, factory: Callable[[Mapping[str, Any]], nn.Module]) 
     with isolated(0):  # building layers draws weights
         model = from_graph(read_description(folder)["graph"], factory)
     try:
-        model.load_state_dict(load_file(folder / "weights.safetensors"), assign=True)
+        # Copies, since tensors in a mapped file are not aligned, which can change their rounding.
+        weights = {key: t.clone() for key, t in load_file(folder / "weights.safetensors").items()}
+        model.load_state_dict(weights, assign=True)
     except (OSError, SafetensorError, RuntimeError) as error:
         raise InputError(f"The weights in {folder} are damaged or do not fit: {error}") from error
     return model.eval()
