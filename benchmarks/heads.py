@@ -3,6 +3,7 @@
 The networks are the quickstart's at seed 100, and a public MNIST one without its last layer.
 """
 
+import math
 import time
 from dataclasses import dataclass, replace
 from itertools import product
@@ -22,9 +23,11 @@ from robust_transfer.training.crew import World
 from robust_transfer.training.fitter import Fitter, Ledger
 
 LAM = 0.01
-LEARNING_RATES = (0.01, 0.03, 0.1)
-LADDER = {6: 6, 12: 2, 18: 2, **dict.fromkeys((25, 35, 50, 70, 100, 140, 200, 280), 1)}
-"""Epochs, and how many of the best settings so far are tried at that length."""
+PLAIN = {"lam": LAM, "clean_weight": 0.0, "learning_rate": 0.05}
+LEARNING_RATES = (0.01, 0.03, 0.1, 0.3)
+FIRST_EPOCHS = 3
+LADDER = {2.5: 3, 5: 2, 10: 1}
+"""Multiples of the bank's time, and how many of the best settings so far get about that long."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Outcome:
 
 def adapt(job: Job, network: MultiTask, task: Task, solver: str, **target) -> Outcome:
     mtrl = job.config.algorithm
-    mtrl = replace(mtrl, solver=solver, target=replace(mtrl.target, **{"lam": LAM, **target}))
+    mtrl = replace(mtrl, solver=solver, target=replace(mtrl.target, **{**PLAIN, **target}))
     fit, start = Fitter(job.setup, job.registry, 0, "adapt"), time.process_time()
     model = mtrl.adapt(network, task, fit)
     return Outcome(model, fit.ledger.fits["adapt/target"].objective, time.process_time() - start)
@@ -57,27 +60,30 @@ def adversarial(name: str, job: Job, network: MultiTask, task: Task) -> None:
     penalty = LAM * head_weights(bank.model[1]).square().sum()
     goal = float(report.losses["attacked"].mean() + penalty)
     print(f"{name}, {len(task)} labels: the bank reaches {goal:.4f} in {bank.seconds:.2f} s")
-    settings = list(product(LEARNING_RATES, (len(task) // 4, len(task))))
-    for epochs, count in LADDER.items():
-        tried = {
-            (rate, batch): adapt(
-                *(job, network, task, "gradient"),
-                objective="adversarial",
-                epochs=epochs,
-                learning_rate=rate,
-                batch_size=batch,
-            )
-            for rate, batch in settings[:count]
-        }
-        settings = sorted(tried, key=lambda setting: tried[setting].objective)
-        reached = [setting for setting in settings if tried[setting].objective <= 1.01 * goal]
-        shown = min(reached, key=lambda setting: tried[setting].seconds, default=settings[0])
-        best = tried[shown]
+
+    def steps(rate: float, batch: int, epochs: int) -> tuple[Outcome, float, int, int]:
+        settings = {"epochs": epochs, "learning_rate": rate, "batch_size": batch}
+        found = adapt(job, network, task, "gradient", objective="adversarial", **settings)
+        return found, rate, batch, epochs
+
+    grid = product(LEARNING_RATES, (len(task) // 4, len(task)))
+    tried = [steps(rate, batch, FIRST_EPOCHS) for rate, batch in grid]
+    for multiple, count in LADDER.items():
+        tried.sort(key=lambda entry: entry[0].objective)
+        # Short runs favour small batches, so the best of each size goes on while there is room.
+        leaders = {entry[2]: entry for entry in reversed(tried)}.values()
+        tried.sort(key=lambda entry: all(entry is not leader for leader in leaders))
+        tried = [
+            steps(rate, batch, math.ceil(epochs * multiple * bank.seconds / last.seconds))
+            for last, rate, batch, epochs in tried[:count]
+        ]
+        best, rate, batch, epochs = min(tried, key=lambda entry: entry[0].objective)
+        reached = best.objective <= 1.01 * goal
         print(
-            f"  PGD-10, {epochs} epochs at (rate, batch) {shown}: {best.objective:.4f} in "
+            f"  PGD-10, {epochs} epochs, rate {rate}, batch {batch}: {best.objective:.4f} in "
             f"{best.seconds:.2f} s, {best.seconds / bank.seconds:.1f} times as long"
             + ", reached"
-            * bool(reached),
+            * reached,
             flush=True,
         )
         if reached:
@@ -117,7 +123,7 @@ def main() -> None:
     task = Task("mnist", x[:200], y[:200], tuple("0123456789"))
     body = published("cnn_a/mnist_cnn_a_adv.model", 1, 28)[:-1]
     wider = replace(job, setup=replace(job.setup, threat=replace(job.setup.threat, eps=0.3)))
-    for labels in (20, 200):
+    for labels in (200, 20):
         adversarial("digits", job, learner.transferred, job.tasks.train.select(slice(labels)))
         network = MultiTask(body, [task], job.setup.head)
         adversarial("mnist", wider, network, task.select(slice(labels)))

@@ -1,6 +1,7 @@
 """Stage 2 on a frozen network, against CVXPY and the evaluation."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import cvxpy as cp
 import numpy as np
@@ -10,9 +11,11 @@ from torch import nn
 
 from robust_transfer.contracts import Task
 from robust_transfer.errors import InputError
+from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.nn import MultiTask
-from robust_transfer.training.fitter import Fitter
+from robust_transfer.training.crew import World
+from robust_transfer.training.fitter import Fitter, Ledger
 from small import small
 
 EPS = 0.1
@@ -207,6 +210,22 @@ def test_gradient_steps_cross_validate_to_the_solvers_figures():
     ]
     exact, stepped = (facts["cross_validation"][0]["loss"] for facts in found)
     assert stepped == pytest.approx(exact, abs=0.01)
+
+
+@pytest.mark.parametrize("objective", ["certified", "adversarial"])
+def test_a_solve_that_was_stopped_resumes_to_the_same_head(objective):
+    def stop(path, stage, epoch, *_):
+        if path == "adapt/target" and epoch == 2:
+            raise RuntimeError("stopped")
+
+    def learned(observer=None, folder=None):
+        return Learner(job, World(checkpoint_seconds=0), Ledger(), observer, folder).learn()
+
+    stages = {"source": {"objective": "standard"}, "target": {"objective": objective, "lam": 0.01}}
+    job = prepare(small(representation={"name": "mlp", "features": 8}, algorithm=stages))
+    with pytest.raises(RuntimeError, match="stopped"):
+        learned(stop, Path())
+    np.testing.assert_array_equal(weights(learned(folder=Path())), weights(learned()))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,26 @@ def test_rows_that_chose_the_sources_never_count_towards_a_guarantee(ranking, ro
         assert margin["arguments"]["samples"] == rows
 
 
+@pytest.mark.parametrize(
+    "way",
+    [
+        MODELS,
+        {"algorithm": MTRL},
+        {"algorithm": {"name": "pacbayes", "source": SOURCE, "steps": 2, "draws": 50}},
+    ],
+    ids=["arerm", "mtrl", "pacbayes"],
+)
+def test_a_choice_leaves_only_the_held_out_bounds(way):
+    def numbers(ranking):
+        config = small(data=planted(), ranking=ranking, bounds=["auto"], head=limit, **way)
+        records, _ = bounds_of(*learn(config))
+        return {record["name"] for record in records if record["theoretical"] is not None}
+
+    limit = {} if way["algorithm"].get("name") == "pacbayes" else {"norm_limit": 10}
+    left, before = numbers({"keep": 2}), numbers(False)
+    assert left == {name for name in before if name.startswith("holdout")} != before
+
+
 def test_a_run_shows_and_stores_the_ranking(capsys, store):
     baselines = {
         "all": {"ranking": False},

@@ -92,7 +92,7 @@ def _curve(points: Sequence[Mapping[str, Any]]) -> Table:
 def _ranking(entries: Sequence[Mapping[str, Any]]) -> Table:
     table = _blank_table("Sources, best first", levels=("loss", "gain", "diversity", "used"))
     for entry in entries[:_MAX_SOURCES]:
-        figures = (f"{entry['loss']:.3f}", f"{entry['gain']:.0%}", f"{entry['diversity']:.2f}")
+        figures = (f"{entry['loss']:.3f}", f"{entry['gain']:z.0%}", f"{entry['diversity']:.2f}")
         table.add_row(entry["name"], *figures, "yes" if entry["kept"] else "no")
     if len(entries) > _MAX_SOURCES:
         table.add_row(f"and {len(entries) - _MAX_SOURCES} more")
