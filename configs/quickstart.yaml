@@ -1,6 +1,6 @@
-# Digits: 40 labels and 32 source tasks give a certified model. Offline, under a minute.
+# Digits: 40 labels and 64 source tasks give a certified model. Offline, under a minute.
 experiment: quickstart
-data: {name: digits, sources: 32, source_size: 1200, train_size: 40}
+data: {name: digits, sources: 64, source_size: 1200, train_size: 40}
 threat: {name: linf, eps: 0.1, domain: [0, 1]}
 representation: {name: cnn, channels: [16], strides: [1], features: 128, batch_norm: true, init_std: 0.2}
 loss: logistic
@@ -8,13 +8,13 @@ algorithm:
   name: mtrl
   source:
     objective: certified
-    min_steps: 900
+    min_steps: 800
     batch_size: 64
     learning_rate: 0.06
     ramp: 0.15
     clean_weight: 0.4
     lam: 0.0003
-  target: {objective: certified, min_steps: 200, learning_rate: 0.05, lam: 0.01}
+  target: {objective: certified, lam: 0.003, min_steps: 100}
 baselines:
   scratch: {algorithm: scratch}
   non_robust:

@@ -32,6 +32,8 @@ class Plan:
     seed: int = 0
     seek_errors: bool = True
     """False skips the search for errors: only the search for a high loss runs."""
+    tighten: bool = True
+    """False keeps only the first certifier, which is the cheapest."""
     curve: Sequence[float] | bool = False
     """Other values of eps at which to measure the errors. True: from 0 to twice the threat's."""
 
@@ -66,6 +68,7 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     clean = subject.clean_outputs()
     random = is_random(subject, clean)  # a proof about one draw says nothing of the next
     certifiers, warnings = usable(() if random else plan.certifiers, subject, plan.registry)
+    certifiers = certifiers if plan.tighten else certifiers[:1]
     proofs = prove(subject, certifiers, clean) if certifiers else None
     certified = proofs.certified if proofs else torch.zeros(len(clean), dtype=torch.bool)
 

@@ -84,7 +84,7 @@ def source_metrics(job: Job, fits: Mapping[str, Fitted], device: torch.device) -
                 if refusal(job.config.attack, setting)
                 else [job.config.attack]
             )
-            plan = replace(plan_of(job), attacks=attacks, seek_errors=False)
+            plan = replace(plan_of(job), attacks=attacks, seek_errors=False, tighten=False)
             for name, value in assess(model.to(device), sample, plan).metrics().items():
                 figures[name].append(value)
             model.cpu()
