@@ -295,7 +295,7 @@ def main():
         for name, tally in sorted(simulate(scenario, arguments.draws).items()):
             surprises += tally.refuted != ("broken" in name)
             print(
-                f"| {scenario} | {name} | {fmean(tally.bounds):.3f} | {fmean(tally.truths):.3f} | "
+                f"| {scenario} | {name} | {fmean(tally.bounds):.3g} | {fmean(tally.truths):.3g} | "
                 f"{tally.vacuous} | {tally.failures} of {len(tally.bounds):,} | "
                 f"{tally.delta:.1%} | {'caught' if tally.refuted else 'holds'} |",
                 flush=True,

@@ -63,3 +63,11 @@ def test_the_radius_covers_every_change(name, threat):
     body = BODIES[name]().double()
     longest = (body(boundary(threat)) - body(torch.zeros(1, 3).double())).norm(dim=1).max()
     assert longest - 1e-12 <= BallImage.through(body, (3,), threat).radius <= 1.8 * longest
+
+
+def test_a_ball_that_grows_with_the_input_is_not_taken_for_a_fixed_one():
+    class Relative:
+        def ball(self, x):
+            return Ball(2.0, 0.1 * x.abs())
+
+    assert BallImage.through(nn.Linear(3, 2), (3,), Relative()) is None

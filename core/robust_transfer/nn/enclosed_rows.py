@@ -42,6 +42,8 @@ class BallImage:
             return None
         x = torch.zeros(1, *shape, dtype=torch.float64)
         ball = threat.ball(x)
+        if ball is None or not torch.equal(ball.radii, threat.ball(x + 0.37).radii):
+            return None  # a ball that varies with the input has no one image
         radii = ball.radii.expand_as(x)
         if all(isinstance(layer, (*RESHAPES, Normalize)) for layer in chain(body)):
             stretched = enclose(copy.deepcopy(body).cpu().double(), Box(x, x, radii))
