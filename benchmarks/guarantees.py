@@ -6,13 +6,13 @@ Every upper end is one-sided at 95%. The source phase of a seed is trained once.
 """
 
 import argparse
+import sys
 from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
 import torch
 
-from robust_transfer.config.layers import read
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.measure import plan_of
@@ -49,13 +49,13 @@ def measure(job, transferred, labels, held_out=0):
 
 def source_phase(job):
     learner = Learner(job, World(), Ledger())
-    learner.learn()
+    learner.pretrain()
     return learner.transferred
 
 
 def digits(seed):
     common = [*QUIET, f"seed={seed}", "data.train_size=200", "evaluation.certifiers=[interval]"]
-    transferred = source_phase(prepare("pacbayes", [*common, "algorithm.steps=1"]))
+    transferred = source_phase(prepare("pacbayes", common))
     for labels, prior, spent in PRIORS:
         for bound in ("pacbayes", "pacbayes_single"):
             settings = {"prior": prior, "prior_size": spent, "single_draw": bound != "pacbayes"}
@@ -72,15 +72,12 @@ def linear(seed):
     common = [*QUIET, f"seed={seed}", "bounds=[margin]"]
     shipped = prepare("margin", common)
     transferred, labels = source_phase(shipped), len(shipped.tasks.train)
-    target = read("margin").resolved()["algorithm"]["target"]
-    scratch = ["algorithm=scratch", *(f"algorithm.target.{k}={v}" for k, v in target.items())]
-    jobs = {
-        "margin, mtrl": shipped,
-        "margin, scratch": prepare("margin", [*common, *scratch, "representation=identity"]),
-    }
+    scratch = ["algorithm={name: arerm, lam: 0.0001}", "data.sources=0", "representation=identity"]
+    alone = prepare("margin", [*common, *scratch])
+    jobs = {"margin, mtrl": (shipped, transferred), "margin, scratch": (alone, source_phase(alone))}
     for count in (labels, labels // 10):
-        for label, job in jobs.items():
-            yield count, label, measure(job, None if "scratch" in label else transferred, count)
+        for label, (job, start) in jobs.items():
+            yield count, label, measure(job, start, count)
         yield count, "mtrl, half held out", measure(shipped, transferred, count, count // 2)
 
 
@@ -96,6 +93,7 @@ def main():
         for seed in arguments.seeds:
             for labels, label, figures in tables[table](seed):
                 found[labels, label].append(figures)
+                print(f"seed {seed}, {labels} labels, {label}: {figures[0]:.3f}", file=sys.stderr)
         print(
             "\n| Labels | Method | Guarantee | Range | Certified test error |\n" + "|---" * 5 + "|"
         )

@@ -6,5 +6,5 @@ representation: {name: linear, features: 2}
 algorithm:
   name: mtrl
   source: {objective: certified, min_steps: 300, learning_rate: 0.03}
-  target: {objective: certified, epochs: 8, learning_rate: 0.2}
+  target: {objective: certified, lam: 0.0001}
 baselines: {}

@@ -4,7 +4,14 @@ experiment: pacbayes
 data: {train_size: 200}
 algorithm:
   name: pacbayes
-  source: {objective: certified, batch_size: 64, learning_rate: 0.01, ramp: 0.3, lam: 0.003}
+  source:
+    objective: certified
+    min_steps: 900
+    batch_size: 64
+    learning_rate: 0.06
+    ramp: 0.15
+    clean_weight: 0.4
+    lam: 0.0003
   prior_size: 40
 baselines:
   non_robust: null

@@ -8,5 +8,5 @@ loss: logistic
 algorithm:
   name: mtrl
   source: {objective: certified, learning_rate: 0.05, min_steps: 300, ramp: 0}
-  target: {objective: certified, learning_rate: 0.2, min_steps: 150, lam: 0}
+  target: {objective: certified, lam: 0}
 baselines: {}

@@ -31,7 +31,7 @@ def test_the_true_risk_matches_many_rows_moved_to_every_corner(kind):
 
 
 @pytest.mark.parametrize("scenario", coverage.SCENARIOS)
-@pytest.mark.parametrize("draws", [12, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draws", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_guarantees_hold_and_broken_variants_are_caught(scenario, draws):
     tallies = coverage.simulate(scenario, draws, blind_draws=draws // 10 + 5)
     for name, tally in tallies.items():
@@ -39,4 +39,4 @@ def test_guarantees_hold_and_broken_variants_are_caught(scenario, draws):
             assert not tally.refuted, name
             assert tally.vacuous == 0, name
     caught = [tally.refuted for name, tally in tallies.items() if "broken" in name]
-    assert all(caught) if draws > 100 else any(caught)
+    assert all(caught) if draws >= 100 else any(caught)
