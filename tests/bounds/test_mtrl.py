@@ -47,7 +47,10 @@ def test_the_shipped_config_logs_every_theorem_and_none_as_a_guarantee():
     ("changes", "expected"),
     [
         ({"loss": "ramp"}, LIPSCHITZ),
-        ({"data": {"kind": "regression"}, "representation": "mlp"}, LIPSCHITZ + SMOOTH),
+        (
+            {"data": {"kind": "regression", "train_size": 400}, "representation": "mlp"},
+            LIPSCHITZ + SMOOTH,
+        ),
         ({"data": {"kind": "multiclass"}}, []),
         ({"algorithm": {"name": "scratch", "target": {"epochs": 2}}}, []),
     ],

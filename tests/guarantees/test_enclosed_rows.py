@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Scoring, Task
+from robust_transfer.contracts import Ball, Scoring, Task
 from robust_transfer.nn import Normalize
 from robust_transfer.nn.enclosed_rows import BallImage, EnclosedRows
 from robust_transfer_plugins.threats.balls import L1, L2, Linf
