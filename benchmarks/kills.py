@@ -33,8 +33,8 @@ threat: {name: linf, eps: 0.05, domain: [0, 1]}
 representation: {name: mlp, hidden: [16], features: 8, batch_norm: true}
 attack: {name: pgd, steps: 3, random_start: true}
 algorithm: {name: mtrl, source: {min_steps: 120, batch_size: 64}, target: {min_steps: 80}}
-evaluation: {attacks: [{name: pgd, steps: 40, restarts: 2}], certifiers: [interval]}
-bounds: [holdout]
+evaluation: {attacks: [pgd], certifiers: [interval], source_rows: 64}
+bounds: []
 baselines: {scratch: {algorithm: {target: {min_steps: 60}}}}
 trainer: {accelerator: cpu, checkpoint_seconds: 0.2}
 """

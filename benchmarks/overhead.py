@@ -1,7 +1,7 @@
 """A tracked adversarial training of the CNN beside a bare PyTorch loop with torchattacks.
 
     pip install --no-deps torchattacks
-    python benchmarks/overhead.py [ROUNDS] [EPOCHS]
+    python benchmarks/overhead.py [ROUNDS] [EPOCHS] [CHANNELS]
 
 Both train the same layers on the same MNIST rows with Adam and ten steps of PGD from a random
 start, on one thread. They take turns, and are timed in CPU seconds of the whole process, so the
@@ -23,13 +23,13 @@ import robust_transfer
 from robust_transfer.experiment.learning import Learner
 from robust_transfer_plugins.representations.networks import CNN
 
-ROWS, HELD_OUT, BATCH, EPS, STEPS, RATE = 1024, 256, 128, 0.1, 10, 0.003
+ROWS, HELD_OUT, BATCH, EPS, STEPS, RATE = 512, 256, 128, 0.1, 10, 0.003
 
 
 def bare(x: Tensor, y: Tensor, epochs: int, folder: str) -> tuple[nn.Module, float]:
     start = time.process_time()
     network = CNN()
-    model = nn.Sequential(network.build((1, 28, 28)), nn.Linear(network.features, 10))
+    model = nn.Sequential(network.build(tuple(x.shape[1:])), nn.Linear(network.features, 10))
     optimizer = torch.optim.Adam(model.parameters(), RATE, fused=True)
     attack = torchattacks.PGD(model, EPS, 2.5 * EPS / STEPS, STEPS, random_start=True)
     for _ in range(epochs):
@@ -66,10 +66,11 @@ def tracked(x: Tensor, y: Tensor, epochs: int, folder: str) -> tuple[nn.Module, 
     return robust_transfer.load(run_id, tracking_uri=folder), seconds[0]
 
 
-def main(rounds: int = 5, epochs: int = 10) -> None:
+def main(rounds: int = 3, epochs: int = 10, channels: int = 1) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     x, y = (part[: ROWS + HELD_OUT] for part in mnist())
+    x = x.repeat(1, channels, 1, 1)
     rates: dict[str, list[float]] = {"bare": [], "tracked": []}
     errors = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -5,12 +5,14 @@ import os
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import robust_transfer
 from robust_transfer import InputError
 from robust_transfer.tracking import claim
+from robust_transfer.tracking.journal import Journal
 from robust_transfer.tracking.location import redact
 from robust_transfer.tracking.run import timestamp
 from robust_transfer.tracking.store import Store
@@ -104,6 +106,27 @@ def test_odd_keys_and_values_cost_no_others(store, tmp_path):
     assert run.end("FINISHED")
     data = Store(uri_of(store)).get(run.id).data
     assert data.params == {"a_0_": "x" * 6000, "kept": "1"} and data.metrics == {"error_0.1": 0.5}
+
+
+def test_a_run_that_dies_before_it_has_a_folder_is_killed(store, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(claim.Claim, "__init__", Mock(side_effect=KeyboardInterrupt))
+        Store(uri_of(store)).start(tmp_path.name, "brief", {})
+    assert runs_of(uri_of(store), tmp_path.name)[0].info.status == "KILLED"
+
+
+def test_the_journal_keeps_what_a_full_disk_refused(tmp_path):
+    file = tmp_path / "journal"
+    journal = Journal(file)
+    file.rename("aside")
+    file.mkdir()  # no write can succeed
+    journal.add(tags=[("error", "No space left on device")])
+    file.rmdir()
+    Path("aside").rename(file)
+    journal.add(status="FAILED")
+    read = Journal(file)
+    assert (read.notes["status"], read.outbox.tags) == ("FAILED", journal.outbox.tags)
+    assert len(read.outbox.tags) == 1
 
 
 def test_a_heartbeat_says_whether_a_run_on_another_node_lives(store, tmp_path, monkeypatch):

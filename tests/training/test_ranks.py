@@ -81,7 +81,10 @@ def test_two_ranks_learn_the_weights_of_one(pair, objective, batch_norm):
 
 TUNING = {**SGD, "ramp": 0}
 LEARNED = {"hypothesis": "two_layer", "width": 4, "beta": "learned", "target": TUNING}
+HYPOTHESIS_TRANSFER = ("arerm", "auxiliary", "psat", "finetune")
 ALGORITHMS = {  # the settings, and how many of the stages are shared among ranks
+    "mtrl": ({"source": SGD, "target": {"lam": 0.1, "epochs": 3}}, 1),
+    "prototypes": ({"source": {**SGD, "batch_size": 24}, "ways": 2, "target": {"epochs": 3}}, 1),
     "scratch": ({"target": {**SGD, "objective": "adversarial", "clean_weight": 0.3}}, 1),
     "arerm": ({"source": SGD, **LEARNED}, 2),
     "auxiliary": ({"source": SGD, "beta": "learned", "target": TUNING}, 2),
@@ -92,14 +95,14 @@ ALGORITHMS = {  # the settings, and how many of the stages are shared among rank
 
 
 def config_of(name, **changes):
-    auxiliary = {"auxiliary": "sources"} if name not in ("scratch", "pacbayes") else {}
+    auxiliary = {"auxiliary": "sources"} if name in HYPOTHESIS_TRANSFER else {}
     algorithm = {"name": name, **ALGORITHMS[name][0]}
     parts = {"data": {"sources": 1}, "representation": NETWORK, "algorithm": algorithm}
     return small(**parts, **auxiliary, **changes)
 
 
 def test_no_algorithm_is_left_out():
-    assert set(discover().names("algorithm")) == {"mtrl", *ALGORITHMS}
+    assert set(discover().names("algorithm")) == set(ALGORITHMS)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)

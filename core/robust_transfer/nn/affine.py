@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 def linear_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
     """A frozen layer with copies of these weights, in the default precision."""
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    layer = nn.Linear(1, 1, bias is not None, device="meta")  # torch warns of an empty one
+    layer.out_features, layer.in_features = weight.shape
     for name, values in (("weight", weight), ("bias", bias)):
         if values is not None:
             own = torch.empty(values.shape, device=values.device).copy_(values.detach())

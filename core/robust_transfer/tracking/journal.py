@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,7 @@ class Journal:
 
     def __init__(self, file: Path) -> None:
         self._file, self._guard = file, threading.Lock()
+        self._unwritten: deque[str] = deque()
         self.outbox = Outbox()
         self.notes: dict[str, Any] = {}
         """The latest `status`, and for a run that began offline, how to `create` it."""
@@ -50,9 +52,12 @@ class Journal:
     def add(self, **entry: Any) -> None:
         with self._guard:
             self._apply(entry)
-            # On a full disk the queue in memory can still reach a server.
-            with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
-                file.write("\n" + json.dumps(entry))
+            self._unwritten.append("\n" + json.dumps(entry))
+            with suppress(OSError):  # on a full disk the queue in memory can still reach a server
+                while self._unwritten:
+                    with self._file.open("a", encoding="utf-8") as file:
+                        file.write(self._unwritten[0])
+                    self._unwritten.popleft()
 
     def _apply(self, entry: dict[str, Any]) -> None:
         for name, value in entry.items():

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import shutil
 import threading
@@ -27,6 +28,7 @@ from robust_transfer.tracking.offline import LOCAL_ID, create_late, stored_id
 FLUSH_SECONDS = 5.0
 HEARTBEAT_SECONDS = 30.0
 _BATCH = {"params": 100, "tags": 100, "metrics": 800}  # MLflow's limits
+_SPARE = "spare"  # room on the disk, given up for a run's last words
 _log = logging.getLogger("robust_transfer")
 
 
@@ -37,6 +39,12 @@ def safe_key(key: str) -> str:
 
 def _text(value: Any, limit: int) -> str:
     return redact(value if isinstance(value, str) else json.dumps(value))[:limit]
+
+
+def cause_of(error: BaseException) -> str:
+    """One line. A database's own message lies beneath MLflow's, which quotes the SQL."""
+    own = getattr(error.__cause__, "orig", None) or getattr(error, "orig", None)
+    return redact(str(own or error)).strip().partition("\n")[0][:400]
 
 
 def heartbeat() -> dict[str, str]:
@@ -76,6 +84,8 @@ class TrackedRun:
 
     def begin(self) -> "TrackedRun":
         self.journal.add(status=None)
+        with suppress(OSError):
+            (self.folder / _SPARE).write_bytes(os.urandom(2**17))
         threading.Thread(target=self._keep_sending, daemon=True).start()
         return self
 
@@ -103,6 +113,8 @@ class TrackedRun:
 
     def end(self, status: str, *, quietly: bool = False) -> bool:
         """Send everything and set the status. If that fails, a later command sends it."""
+        with suppress(OSError):
+            (self.folder / _SPARE).unlink()
         self.journal.add(status=status)
         self._ended.set()
         settled = False
@@ -118,7 +130,7 @@ class TrackedRun:
                 logging.DEBUG if quietly else logging.WARNING,
                 "The store did not take run %s (%s). It is safe in %s, and the next command that "
                 "reaches the store from this folder will send it.",
-                *(self.id, redact(str(error))[:200], self.folder),
+                *(self.id, cause_of(error), self.folder),
             )
         finally:
             self.claim.release(settled=settled)

@@ -17,11 +17,19 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
 from robust_transfer.errors import InputError, require
+from robust_transfer.files import write_atomically
 from robust_transfer.tracking.claim import HEARTBEAT
 from robust_transfer.tracking.database import create_database, follow_move, probe
 from robust_transfer.tracking.location import Location, redact
 from robust_transfer.tracking.offline import local_id, stored_id
-from robust_transfer.tracking.run import TrackedRun, artifacts_of, heartbeat, settle, timestamp
+from robust_transfer.tracking.run import (
+    TrackedRun,
+    artifacts_of,
+    cause_of,
+    heartbeat,
+    settle,
+    timestamp,
+)
 
 SILENT_SECONDS = 600.0
 """A run whose folder is out of sight counts as killed after so long without a heartbeat."""
@@ -36,6 +44,7 @@ class Store:
         self.location.check(create=create)
         for name in ("mlflow", "alembic"):
             logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # it raises them too
         # Processes that create the tables or an experiment at the same moment would collide.
         self.lock = FileLock(self.location.folder / ".lock")
         with ExitStack() as held:
@@ -58,7 +67,7 @@ class Store:
             if database:
                 follow_move(database)
         except OperationalError as error:
-            raise self._unreachable(error.orig or error) from None
+            raise self._unreachable(error) from None
         except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError, ValueError) as error:
             raise InputError(redact(f"Cannot use the store {uri}: {error}")) from None
         return client
@@ -73,12 +82,23 @@ class Store:
             for file in sorted(self.work.glob(f"*/{HEARTBEAT}")):
                 with suppress(OSError, InputError):  # another user's, or a later release's
                     settle(self.client, file.parent)
-        with suppress(MlflowException):
-            limit = timestamp(time.time() - SILENT_SECONDS)
-            for run in self._search("attributes.status = 'RUNNING' and tags.heartbeat LIKE '%'"):
-                unseen = not (self.work / run.info.run_id / HEARTBEAT).exists()
-                if unseen and run.data.tags["heartbeat"] < limit:
-                    self.client.set_terminated(run.info.run_id, "KILLED")
+            with suppress(MlflowException):
+                self._end_silent_runs()
+
+    def _end_silent_runs(self) -> None:
+        limit = timestamp(time.time() - SILENT_SECONDS)
+        note = self._starting.read_text(encoding="utf-8") if self._starting.exists() else None
+        for run in self._search("attributes.status = 'RUNNING' and tags.heartbeat LIKE '%'"):
+            beat, host = run.data.tags["heartbeat"], run.data.tags.get("host")
+            unseen = not (self.folder_of(run) / HEARTBEAT).exists()
+            if unseen and (beat < limit or (beat, host) == (note, socket.gethostname())):
+                self.client.set_terminated(run.info.run_id, "KILLED")
+        self._starting.unlink(missing_ok=True)
+
+    @property
+    def _starting(self) -> Path:
+        """Holds a new run's first heartbeat until the run has a folder, in case it dies first."""
+        return self.work / f"starting-{socket.gethostname()}"
 
     def start(
         self, experiment: str, name: str, tags: Mapping[str, str], parent: str | None = None
@@ -87,18 +107,20 @@ class Store:
         name = redact(name)
         tags = {key: redact(value) for key, value in {**tags, **self._presence()}.items()}
         try:
+            nesting = {PARENT: self.get(parent).info.run_id} if parent else {}
             with self.lock:
                 experiment_id = self._experiment(experiment)
-            nesting = {PARENT: self.get(parent).info.run_id} if parent else {}
-            run = self.client.create_run(experiment_id, tags=tags | nesting, run_name=name)
+                write_atomically(self._starting, tags["heartbeat"])
+                run = self.client.create_run(experiment_id, tags=tags | nesting, run_name=name)
+                tracked = self._tracked(run)
+                self._starting.unlink(missing_ok=True)
         except (MlflowException, InputError, ConnectionError) as error:
             if not parent:
                 raise self._unreachable(error) from None
             run_id, now = local_id(), int(time.time() * 1000)
             tracked = TrackedRun(self.client, run_id, self.work / run_id)
             tracked.journal.add(create={"parent": parent, "name": name, "tags": tags, "time": now})
-            return tracked.begin()
-        return self._tracked(run).begin()
+        return tracked.begin()
 
     def reopen(self, run_id: str) -> TrackedRun:
         """Go on writing a run. It raises `Busy` while another process has it."""
@@ -161,7 +183,9 @@ class Store:
         return runs
 
     def _unreachable(self, error: BaseException) -> ConnectionError:
-        return ConnectionError(redact(f"Cannot use the store {self.location.uri}: {error}")[:600])
+        return ConnectionError(
+            f"Cannot use the store {redact(self.location.uri)}: {cause_of(error)}"
+        )
 
     def _experiment(self, name: str) -> str:
         found = self.client.get_experiment_by_name(name)

@@ -1,0 +1,68 @@
+"""A quicker input gradient for convolutions of few channels, which a network's first layer is.
+
+On a CPU, torch's kernel fills a vector register with input channels, so with one or three most of
+its work is wasted. Ordinary training never takes this gradient; an attack takes it at every step.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robust_transfer.nn import MultiTask, unknown_layers
+
+
+class _Folded(torch.autograd.Function):
+    """The layer with its weights held constant."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(layer: nn.Conv2d, reorder: bool, x: Tensor) -> Tensor:
+        if reorder and x.ndim == 4:  # `contiguous` would leave a single channel as it is
+            x = x.movedim(1, 3).clone(memory_format=torch.contiguous_format).movedim(3, 1)
+        return nn.Conv2d.forward(layer, x)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        context.layer, context.size = inputs[0], inputs[-1].shape[-2:]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
+        layer = context.layer
+        columns = layer.weight.detach().flatten(1).T.to(gradient) @ gradient.flatten(-2)
+        window = (layer.kernel_size, layer.dilation, layer.padding, layer.stride)
+        return None, None, functional.fold(columns, context.size, *window)
+
+
+def _gains(layer: nn.Module) -> bool:
+    return (
+        type(layer) is nn.Conv2d
+        and layer.in_channels <= min(3, math.prod(layer.stride))
+        and (layer.groups, layer.padding_mode) == (1, "zeros")
+        and not isinstance(layer.padding, str)
+        and "forward" not in vars(layer)
+        and layer.weight.is_cpu
+    )
+
+
+@contextmanager
+def quick_input_gradients(model: nn.Module) -> Iterator[None]:
+    """For an attack: inside the block, those layers' own weights get no gradient."""
+    layers = list(filter(_gains, model.modules()))
+    # Later convolutions are quicker with the channels last. An unknown layer may not allow that.
+    deep = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
+    body = model.body if isinstance(model, MultiTask) else model
+    reorder = bool(layers) and deep and not unknown_layers(body)
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(_Folded.apply, layer, reorder)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
