@@ -1,5 +1,4 @@
-# Omniglot: 4 background alphabets, each turned four ways, are the sources. The target is a 10-way
-# 5-shot episode within one evaluation alphabet.
+# A quick Omniglot: 4 background alphabets, then 10-way 5-shot within one evaluation alphabet.
 # Give data.path=FOLDER, the folder of images_background.zip and images_evaluation.zip.
 # Without it they are downloaded, which needs the extra `vision`.
 experiment: omniglot-small

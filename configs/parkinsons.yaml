@@ -1,5 +1,5 @@
-# Parkinson's telemonitoring: one subject's first 40 recordings predict the later ones, with the
-# other 41 subjects as sources. A constant is hard to beat here: compare the "best constant" row.
+# Parkinson's telemonitoring: one subject's first 40 recordings predict the later ones.
+# The other 41 subjects are the sources. A constant is hard to beat: see the "best constant" row.
 # Give data.path=FILE, the file parkinsons_updrs.data.
 experiment: parkinsons
 data:
