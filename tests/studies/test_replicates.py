@@ -125,7 +125,7 @@ def test_networks_train_one_at_a_time_and_share_their_source_stage(tmp_path, mon
     for rows in (10, 20):
         sample = sampler.sample(job_of({**config, "data": {"train_size": rows}}), ["risk"], [], "")
     assert stages.count("source") == 3 and stages.count("target") == 6
-    assert sample.disagreement == 0 and "not linear" in sample.warnings[-1]
+    assert sample.disagreement == 0 and "not linear" in sample.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
+import torch
+
 from robust_transfer.randomness import isolated
 
 T = TypeVar("T")
@@ -60,16 +62,19 @@ def in_lockstep(
 ) -> list[T]:
     """Call each work with a function `ask`. Once all are waiting in it, `serve` answers them."""
     calls = [_Call(work) for work in works]
-    waiting = calls
+    waiting, threads = calls, torch.get_num_threads()
     answers: Sequence[Any] = [None] * len(calls)
     with isolated(0):
         try:
             while waiting:
+                torch.set_num_threads(1)  # or every call would start a pool of its own
                 for call, answer in zip(waiting, answers, strict=True):
                     call.advance(answer)
+                torch.set_num_threads(threads)
                 waiting = [call for call in waiting if not call.finished]
                 answers = serve([call.latest for call in waiting]) if waiting else ()
         finally:
+            torch.set_num_threads(threads)
             for call in calls:
                 call.abandon()
     return [call.latest for call in calls]

@@ -74,7 +74,7 @@ class Sampler:
             sample, kept = self._measure(job, measures, Trainer(batched=False))
             trainer.obstacles = {"every stage": "a batched replicate differed from its single run"}
         slow = trainer.obstacles.items()
-        sample.warnings += [f"Trained one at a time ({stage}): {why}." for stage, why in slow]
+        sample.warnings[:0] = [f"Trained one at a time ({stage}): {why}." for stage, why in slow]
         for one in kept:
             assert one.learned
             learner = Learner(one.job, World(), one.learned.ledger)
@@ -119,7 +119,7 @@ class Sampler:
         convert = Converter(job.registry, job.layer.folders).convert
         threat = convert(job.layer.resolved()["threat"], Threat, "threat")
         for offsets in torch.arange(self.replicates).tensor_split(count):
-            yield [reseeded(job, threat, job.config.seed + i) for i in offsets.tolist()]
+            yield [_reseeded(job, threat, job.config.seed + i) for i in offsets.tolist()]
 
     def _pretrain(self, jobs: list[Job], trainer: Trainer, first_kept: int) -> list[Pretrained]:
         keys = [
@@ -133,7 +133,7 @@ class Sampler:
         return [self._pretrained[key] for key in keys]
 
 
-def reseeded(job: Job, threat: Threat, seed: int) -> Job:
+def _reseeded(job: Job, threat: Threat, seed: int) -> Job:
     """The job with another seed. `threat` is the configured one, before it has seen any rows."""
     with isolated(seed, "data"):
         tasks = job.config.data.load(stream(seed, "data"))

@@ -29,6 +29,7 @@ from robust_transfer.training.digest import digest
 
 Samples = dict[str, list[Sample]]
 """For each series, a sample at each value."""
+_MOST_WARNINGS = 10
 _log = logging.getLogger("robust_transfer")
 
 
@@ -81,11 +82,14 @@ def _of_measures(design: Design, progress: bool) -> Study:
     doubts = []
     for group, index in places:
         job = _job(design, group[0], index)
-        doubts += [*job.registry.problems, *job.library.caveats]
+        doubts += _doubts(job)
         require(
             job.config.trainer.precision == "32-true",
             "Measures train in single precision. For trainer.precision, study a run's metric.",
         )
+    if job.library.models:  # a model that saw none of one split's test rows may have seen another's
+        reseeded = job.layer.under(Layer({"seed": job.config.seed + 1}))
+        doubts += _doubts(prepare_layer(reseeded, design.registry))
     store, samples = Store(job.config.tracking.uri), Samples()
     with interruptible():
         with showing(progress) as shown, tempfile.TemporaryDirectory() as cache:
@@ -106,6 +110,12 @@ def _of_measures(design: Design, progress: bool) -> Study:
             if parent.flush():
                 store_page(store, parent.id)
     return result
+
+
+def _doubts(job: Job) -> list[str]:
+    """Generated rows are fresh and independent, and may be too few to test on by design."""
+    harmless = job.tasks.warnings if job.tasks.truth is not None else ()
+    return [warning for warning in job.warnings if warning not in harmless]
 
 
 def _name(design: Design, job: Job) -> str:
@@ -184,10 +194,10 @@ def _conclude(
 ) -> Study:
     found = [curve_of(series, design.axis, samples[series.label]) for series in design.series]
     curves, every = [curve for curve, _ in found], [s for each in samples.values() for s in each]
-    of_replicates = list(dict.fromkeys(warning for sample in every for warning in sample.warnings))
-    warnings = [*doubts, *(warning for _, own in found for warning in own), *of_replicates[:8]]
-    if of_replicates[8:]:
-        warnings.append(f"The replicates gave {len(of_replicates) - 8} more warnings.")
+    others = list(dict.fromkeys([*doubts, *(text for each in every for text in each.warnings)]))
+    warnings = [*(warning for _, own in found for warning in own), *others[:_MOST_WARNINGS]]
+    if rest := others[_MOST_WARNINGS:]:
+        warnings.append(f"The replicates gave {len(rest)} more warnings.")
     checked = [sample.disagreement for sample in every if sample.disagreement is not None]
     return Study(
         vary=design.axis.vary,
