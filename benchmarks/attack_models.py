@@ -1,4 +1,4 @@
-"""The models that the attack benchmarks share: three public ones, and three trained on the spot."""
+"""The models that the attack benchmarks share: three public ones, and some trained on the spot."""
 
 import gzip
 import os
@@ -38,6 +38,13 @@ class Quantize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x * self.gaps).round() / self.gaps
+
+
+class WinnersTakeAll(nn.Module):
+    """Keep the largest eighth of the units. The jumps mislead gradients without flattening them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (x >= x.topk(x.shape[1] // 8, dim=1).values[:, -1:])
 
 
 def data_folder() -> Path:
@@ -153,7 +160,30 @@ def usps_masked() -> Case:
     return Case(model, x[:ROWS], y[:ROWS], "linf", 0.1)
 
 
+def usps_mlp(activation: nn.Module, trained_eps: float, eps: float) -> Case:
+    torch.manual_seed(1)
+    hidden = nn.Linear(256, 128), activation, nn.Linear(128, 128), activation
+    model = nn.Sequential(nn.Flatten(), *hidden, nn.Linear(128, 10))
+    model, (x, y) = train(model, *usps("train"), "linf", trained_eps, epochs=3), usps("test")
+    return Case(model, x[ROWS : 2 * ROWS], y[ROWS : 2 * ROWS], "linf", eps)
+
+
+def usps_tanh() -> Case:
+    return usps_mlp(nn.Tanh(), 0.15, 0.15)
+
+
+def usps_winners() -> Case:
+    return usps_mlp(WinnersTakeAll(), 0, 0.06)
+
+
+def mnist_cnn_a_l2() -> Case:
+    """A network that was trained under linf has poor gradients for an l2 attack."""
+    case = mnist_cnn_a()
+    return Case(case.model, case.x[:100], case.y[:100], "l2", 2.0)
+
+
 CASES = {
     build.__name__: build
     for build in (mnist_cnn_a, cifar_cnn_a, wong_kolter, two_classes, usps_l2, usps_masked)
 }
+OTHER_CASES = {build.__name__: build for build in (usps_tanh, usps_winners, mnist_cnn_a_l2)}

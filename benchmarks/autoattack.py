@@ -13,7 +13,7 @@ import time
 from statistics import geometric_mean, mean
 
 import torch
-from attack_models import CASES, Case
+from attack_models import CASES, OTHER_CASES, Case
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
@@ -72,7 +72,7 @@ def main() -> int:
     print("| Model | Threat | Clean | AutoAttack | auto, by seed | CPU seconds | Times faster |")
     print("|---|---|---|---|---|---|---|")
     for name in sys.argv[1:] or CASES:
-        case = CASES[name]()
+        case = (CASES | OTHER_CASES)[name]()
         case.model.requires_grad_(False)
         # Our runs go either side of theirs, so that a change in the machine's load hits both.
         runs = [ours(case, SEEDS[0])]

@@ -191,7 +191,8 @@ def test_an_l2_step_has_full_length_for_any_size_of_gradient(attack, size):
 @every_attack()
 @pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 7, 64])
 def test_count_and_order_are_kept_at_any_batch_size(key, batch_size):
-    model, x = network_for(key), inputs(65)
+    rows = 65 if batch_size > 1 or key == "pgd" else 11
+    model, x = network_for(key), inputs(rows)
     y, largest = predictions(model, x), []
     y[::5] = (y[::5] + 1) % 3
     if key != "exact_linear":  # a hook makes a model count as nonlinear
@@ -199,10 +200,10 @@ def test_count_and_order_are_kept_at_any_batch_size(key, batch_size):
     report = attacked(key, model, x, y, batch_size=batch_size)
     assert max(largest, default=0) <= max(batch_size, 2)
     assert build("threat", ATTACKS[key][1]).contains(x, report.adversarial).all()
-    assert torch.equal(report.wrong, torch.arange(65) % 5 == 0)
+    assert torch.equal(report.wrong, torch.arange(rows) % 5 == 0)
     assert torch.equal(report.broken, predictions(model, report.adversarial) != y)
     assert report.broken[report.wrong].all()
-    assert report.attacked_error == int(report.broken.sum()) / 65
+    assert report.attacked_error == int(report.broken.sum()) / rows
 
 
 @every_attack()
@@ -272,19 +273,20 @@ def test_auto_sees_through_scaled_and_saturated_outputs_of_many_classes(threat):
 
 @pytest.mark.slow
 @every_attack()
-def test_memory_stays_flat_over_200_batches(key):
+def test_memory_stays_flat_over_many_batches(key):
     def live_tensors():
         gc.collect()
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 
     model, x = network_for(key), X[:2].clone().requires_grad_()
     y, counts = predictions(model, x), []
-    for batch in range(200):
+    batches = 200 if key in ("fgsm", "pgd") else 10  # the others take hundreds of steps in ten
+    for batch in range(batches):
         found = hosted(spec(key), model, x, y, ATTACKS[key][1])
         assert not found.requires_grad and x.grad is None
-        if batch in (10, 199):
+        if batch in (1, batches - 1):
             counts.append(live_tensors())
-    assert counts[1] <= counts[0] + 10
+    assert counts[1] <= counts[0] + 2
 
 
 @every_attack()

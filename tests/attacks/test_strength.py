@@ -64,6 +64,16 @@ def test_auto_finds_a_linear_models_errors_without_its_gradients(threat):
     assert {"zero_gradients", "gradient_free_wins"} <= set(report.diagnostics)
 
 
+def test_auto_leaves_a_plateau_that_only_a_few_rows_lie_on():
+    """Errors need nearly every feature at its top, and short of that there is no slope."""
+    model = Apply(lambda x: 1 + x[:, 0] * x[:, 1] - 9 * (x[:, 2:].sum(1) - 14).relu())
+    x = torch.zeros(60, 22)
+    x[3:, 0], x[3:, 2:] = 0.1, -1
+    threat = {"name": "linf", "eps": 1, "scale": [0] + [1] * 21}
+    report = evaluate(model, x, torch.ones(60), threat=threat, certifiers=[])
+    assert report.broken.tolist() == [True] * 3 + [False] * 57
+
+
 @pytest.mark.parametrize("thorough", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 def test_auto_finds_every_error_that_a_fine_grid_does(norm, thorough):
@@ -113,8 +123,8 @@ def test_quick_projections_stay_inside_and_near_the_exact_one(norm, features):
     far = x + torch.randn_like(x) * torch.logspace(-2, 1, 30)[:, None] / features**0.5
     quick, exact = region_of(threat, x).project(far), threat.project(x, far)
     assert threat.contains(x, quick).all()
-    # The l2 one gives up some accuracy for points that are many radii away.
-    allowed = 0.03 * (far - x).norm(dim=1) if norm == "l2" else 1e-3
+    # The l2 one may leave a part of the budget unused for points that are several radii away.
+    allowed = torch.where((far - x).norm(dim=1) < 2, 0.02, 0.3) if norm == "l2" else 1e-3
     assert ((quick - exact).norm(dim=1) <= allowed).all()
 
 

@@ -45,11 +45,12 @@ needs_foolbox = pytest.mark.skipif(
 
 
 def every_attack(but=()):
-    cases = [
-        pytest.param(key, marks=[needs_foolbox] * (key == "foolbox"))
-        for key in ATTACKS
-        if key not in but
-    ]
+    def marks(key):
+        """Variants, and the stages that `auto` runs anyway, wait for the slow tests."""
+        repeats = "/" in key or key in ("halving", "unmask", "foolbox")
+        return [needs_foolbox] * (key == "foolbox") + [pytest.mark.slow] * repeats
+
+    cases = [pytest.param(key, marks=marks(key)) for key in ATTACKS if key not in but]
     return pytest.mark.parametrize("key", cases)
 
 

@@ -10,6 +10,7 @@ import robust_transfer
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.tracking.store import Store
 from small import command, plugin_file, small
+from transfer import GOOD, linear, on_rows
 
 CONFIG = small(
     representation="identity",
@@ -123,6 +124,7 @@ def test_another_threat_gives_a_linked_run_that_loads_and_predicts(trained, agai
     assert second["details"]["evaluation_of"] == trained.run_id
 
 
+@pytest.mark.slow
 def test_the_training_attack_need_not_suit_the_new_threat(trained, capsys, uri):
     union = "threat={name: union, threats: [{name: l2, eps: 0.1}, {name: l1, eps: 0.1}]}"
     code, out, _ = command(
@@ -142,6 +144,7 @@ def test_a_new_plugin_is_ranked_beside_a_built_in_and_then_remembered(trained, a
     assert again(result["run_id"])["details"]["attacks"][0]["name"] == "mine"
 
 
+@pytest.mark.slow
 def test_a_changed_plugin_file_is_not_run(trained, again, refusal):
     result = again(trained.run_id, "evaluation.attacks=mine", "--plugin", plugin_file(SIGN_STEP))
     Path("mine.py").write_text("raise SystemExit('ran')")
@@ -159,6 +162,7 @@ def test_diagnostics_become_warnings_and_tags(store, uri):
     assert any("gradient is zero" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_overrides_change_the_threat_as_it_was_written(store, again):
     """Standard deviations are applied once, and a fixed feature can be freed."""
     fixed, free = table_run(store, units="std", fixed=["b"]), table_run(store, units="std")
@@ -174,6 +178,15 @@ def test_data_may_move_but_not_change(store, again, refusal):
     assert again(run_id, "data.path=moved.csv")["metrics"]
     write_table(last=0.6)
     assert "The data is not that of the run" in refusal(run_id)
+
+
+@pytest.mark.slow
+def test_arrays_and_auxiliary_models_from_python(store, again, refusal):
+    config = on_rows("binary", auxiliary=linear(GOOD), baselines={}, bounds=[])
+    first, key = robust_transfer.run(config, [store]), "target/test/attacked_loss"
+    assert "data.path=FILE.npz" in refusal(first.run_id)
+    np.savez("rows.npz", **{name: config["data"][name] for name in ("x", "y", "split")})
+    assert again(first.run_id, "data.path=rows.npz")["metrics"][key] == first.metrics[key]
 
 
 @pytest.mark.parametrize(

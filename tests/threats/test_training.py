@@ -5,6 +5,9 @@ import pytest
 
 import robust_transfer
 from robust_transfer import InputError
+from robust_transfer.evaluation import assess
+from robust_transfer.experiment.measure import plan_of
+from small import learn
 
 SLOW = pytest.mark.slow
 LINF = {"name": "linf", "eps": 0.1, "domain": [0, 1]}
@@ -35,13 +38,14 @@ def config(threat, objective):
 
 
 @pytest.mark.parametrize("threat", THREATS, ids=lambda threat: threat["name"])
-def test_each_threat_trains_with_its_own_attack(threat, store):
-    robust, standard = (
-        robust_transfer.run(config(threat, objective), [store]).metrics
-        for objective in ("adversarial", "standard")
-    )
-    assert robust["target/test/attacked_loss"] < 0.8 * standard["target/test/attacked_loss"]
-    assert robust["target/test/attacked_error"] <= robust["target/test/certified_error"] < 0.3
+def test_each_threat_trains_with_its_own_attack(threat):
+    def report(objective):
+        learner, model = learn(config(threat, objective))
+        return assess(model, learner.job.tasks.test, plan_of(learner.job))
+
+    robust, standard = report("adversarial"), report("standard")
+    assert robust.attacked_loss < 0.8 * standard.attacked_loss
+    assert robust.attacked_error <= robust.certified_error < 0.3
 
 
 def test_a_pairing_that_cannot_work_is_refused_before_a_run_exists(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -130,6 +131,14 @@ def _job(
     require_format(provenance.get("format"), FORMAT, f"The run {run_id}")
     with store.artifact(run_id, "config.yaml") as file:
         values = {**read(file).values, "threat": provenance["threat"], "tracking": {}}
+    data = values["data"]
+    live = [key for key, value in data.items() if re.fullmatch(r"<\w+>", str(value))]
+    require(
+        not live or any("data" in change.values for change in changes),
+        f"The run's data came from Python ({', '.join(live)}), and a run does not store it. "
+        "Save the same arrays, and give data.path=FILE.npz.",
+    )
+    values["data"] = {key: value for key, value in data.items() if key not in live}
     layer = reduce(Layer.under, [Layer.of(values), Layer(_UNUSED), *changes])
     registry = recorded_registry(provenance["plugin_files"], plugins)
     config: Config = Converter(registry, layer.folders).build(Config, layer.resolved(), "")

@@ -18,6 +18,8 @@ from robust_transfer_plugins.attacks.region import edge_point, norm_of
 
 # How many pairs each round of restarts may take, as a share of the rows.
 _QUOTAS = (0.6, 0.4, 0.25, 0.2, 0.15, 0.15)
+# Restarts that land this far apart show a rugged loss, where a gap is a poor guide.
+_RUGGED = 0.12
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Halving:
         promising = race.nearest(0.6 * self.effort, 2 * rows * self.effort + 8)
         chosen = torch.cat([race.leaders(), promising]).unique()
         spread = race.run(chosen, Schedule(10, wide=norm_of(problem.threat) == 1), "edge")
+        scatter = 0.0
         for restart, quota in enumerate(_QUOTAS * self.effort):
             # Runs that agree leave little to find; runs that scatter call for more.
             reach = self.effort * (0.08 + 2 * spread)
@@ -55,7 +58,11 @@ class Halving:
             if not len(chosen) or (restart >= 2 * self.effort and spread < 0.005):
                 break
             schedule = restart_schedule(restart, self.steps)
-            spread = max(spread / 2, race.run(chosen, schedule, "edge"))
+            moved = race.run(chosen, schedule, "edge")
+            spread, scatter = max(spread / 2, moved), max(scatter, moved)
+        for quota in _QUOTAS * self.effort if scatter > _RUGGED else ():
+            chosen = race.nearest(0.08 + 3 * scatter, max(8, round(quota * rows)) * self.effort)
+            race.run(chosen, Schedule(2 * self.steps, length=0.5), "edge")
         close = race.leaders()
         close = close[race.gaps[close] < 0.03 * self.effort]
         race.run(close, Schedule(self.steps, length=0.125), "best")

@@ -52,6 +52,7 @@ class Unmask:
         headway = float(gains.quantile(0.75))
         if headway <= _WORTHWHILE:
             hunt.sweep(tried[gains > 3 * _WORTHWHILE], self.effort)
+            hunt.square(hunt.on_plateaus(), 1000 * self.effort)
             return hunt.best.point
         # Sweeps climb the nearest hill. Square starts afresh, and may find a higher one.
         reach, rows = 4 * self.effort * headway, hunt.nearest(math.inf)
@@ -64,6 +65,8 @@ class Unmask:
             count = max(4, round(share * len(hunt.nearest(math.inf)))) * self.effort
             rows = hunt.nearest(gap * self.effort if wins >= 0.25 else reach)[:count]
             hunt.square(rows, queries * self.effort)
+        if wins < 0.25:
+            hunt.square(hunt.on_plateaus(), 1000 * self.effort)
         return hunt.best.point
 
 
@@ -89,6 +92,19 @@ class _Hunt:
         (rows,) = (self.best.value <= self.settled).nonzero(as_tuple=True)
         gaps, order = self.gaps(self.best.value[rows], rows).sort(stable=True)
         return rows[order[gaps <= reach]]
+
+    def on_plateaus(self) -> Tensor:
+        """Undecided rows whose best point lies where the model is flat, as dead ReLUs make it.
+
+        Their gaps say nothing of how near an error is, and a short trial cannot find the way out.
+        """
+        rows = self.nearest(math.inf if self.problem.seeks_errors else -math.inf)
+        if not len(rows):
+            return rows
+        part, point = self.problem.select(rows), self.best.point[rows]
+        other = part.threat.sample(part.x, part.generator)
+        flat = part.loss(point.lerp(other, 0.01)) == part.loss(point)
+        return rows[flat & (other != point).flatten(1).any(dim=1)]
 
     def trial(self) -> tuple[Tensor, Tensor]:
         """A few dozen moves on the rows where gradients did most and least, and their gains."""
