@@ -8,7 +8,7 @@ representation:
   name: cnn
   clip: [0.3, 0.5]
   normalize: false
-  channels: [16, 32, 64]
+  channels: [24, 48, 96]
   kernels: [5, 3, 3]
   strides: [2, 1, 1]
   pools: [1, 2, 2]
@@ -19,6 +19,6 @@ head: {free_bias: true}
 algorithm:
   name: prototypes
   shrink: 0.15
-  source: {objective: certified, epochs: 4, learning_rate: 0.04, ramp: 0.05, clean_weight: 0.3}
+  source: {objective: certified, epochs: 6, learning_rate: 0.04, ramp: 0.05, clean_weight: 0.3}
   target: {objective: certified, lam: 0.1}
 evaluation: {source_rows: 0}
