@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
-from small import command
 
 from robust_transfer.registry import discover
 from robust_transfer.theory.formulas import FORMULAS
+from small import command
 
 THEOREM_1 = (
     "mtrl_theorem_1 source_complexity=0 target_complexity=0 loss_bound=1 source_tasks=10 "
@@ -48,7 +48,9 @@ def test_a_complexity_falls_with_the_size_that_is_solved_for(capsys):
 
 
 def test_a_floor_is_reported_as_out_of_reach(capsys):
-    line = "psat_stability lipschitz=1 smoothness=0.25 input_smoothness=1 radius=0.1 regularization=1"
+    line = (
+        "psat_stability lipschitz=1 smoothness=0.25 input_smoothness=1 radius=0.1 regularization=1"
+    )
     code, out, _ = command(capsys, "bound", *line.split(), "--reach", 0.01)
     assert code == 0 and out.startswith("No size") and "0.266667" in out
 
@@ -81,5 +83,7 @@ def test_the_calculator_loads_neither_torch_nor_mlflow():
         "atexit.register(lambda: print({'torch', 'mlflow'} & sys.modules.keys()))\n"
         "main(['bound', 'holdout', 'error=0', 'samples=9'])"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
     assert done.stdout.splitlines()[-1] == "set()"
