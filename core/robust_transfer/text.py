@@ -1,7 +1,10 @@
 """Users' text: read whichever editor saved it, and written so that it stays text."""
 
 import codecs
+import csv
+import io
 import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from robust_transfer.errors import InputError
@@ -20,6 +23,17 @@ def csv_safe(text: str) -> str:
     """A CSV cell that no spreadsheet runs as a formula. Plain numbers, such as -1, are kept."""
     formula = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@＝＋－＠"))
     return f"'{text}" if formula and not _NUMBER.fullmatch(text) else text
+
+
+def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
+    """A column for every key that any row has. None, like a missing key, is an empty cell."""
+    rows, text = list(rows), io.StringIO()
+    columns = list({key: None for row in rows for key in row})
+    table = [[row.get(key) for key in columns] for row in rows]
+    writer = csv.writer(text)
+    writer.writerow(map(csv_safe, columns))
+    writer.writerows(["" if c is None else csv_safe(str(c)) for c in cells] for cells in table)
+    return text.getvalue()
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:

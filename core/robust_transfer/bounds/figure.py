@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 
 from robust_transfer.theory.rounding import outwards
 
@@ -36,6 +36,7 @@ def draw_bounds(path: Path, records: Sequence[Record]) -> None:
     axes.set(xscale="log", xlim=(left, right), ylim=(len(rows) - 0.5, -0.5), yticks=[])
     axes.set_xlabel("value (a measurement of 0 or less sits on the left edge)", fontsize=9)
     axes.xaxis.set_major_formatter("{x:g}")  # the default loads a slow typesetter for powers
+    axes.xaxis.set_major_locator(LogLocator(numticks=6))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.grid(axis="x", color="0.92")
     for index, record in enumerate(rows):

@@ -48,7 +48,8 @@ def hypothesis_of(model: nn.Module, evidence: Evidence) -> Hypothesis:
         return Hypothesis(nn.Sequential(*trunk), weights, None, functions, beta, auxiliary)
     h, trunk = (last.branches[0], trunk) if isinstance(last, Sum) else (model, [])
     first, *rest = h.children()
-    features, top = nn.Sequential(*trunk, first), None
+    features: nn.Module = nn.Sequential(*trunk, first)
+    top = None
     if facts["hypothesis"] == "two_layer":
         *rest, _, frozen = rest
         top = _matrix(chain(frozen)[0])[0, :-1]

@@ -1,7 +1,5 @@
 """A comparison as CSV, Markdown, LaTeX or JSON. In each, users' text stays text."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -10,7 +8,7 @@ from typing import Any
 
 from robust_transfer.reports import wording
 from robust_transfer.reports.comparison import LEVELS, Comparison, Entry
-from robust_transfer.text import csv_safe
+from robust_transfer.text import csv_text
 
 FORMAT = 1
 _LATEX = str.maketrans(
@@ -146,11 +144,7 @@ def _csv_cells(comparison: Comparison, entry: Entry) -> dict[str, Any]:
 
 def to_csv(comparison: Comparison) -> str:
     """Figures in full precision, errors as fractions. An empty cell was not computed."""
-    rows, text = [_csv_cells(comparison, entry) for entry in comparison.entries], io.StringIO()
-    columns = list({key: None for row in rows for key in row})
-    for cells in (columns, *([row.get(key) for key in columns] for row in rows)):
-        csv.writer(text).writerow("" if cell is None else csv_safe(str(cell)) for cell in cells)
-    return text.getvalue()
+    return csv_text(_csv_cells(comparison, entry) for entry in comparison.entries)
 
 
 WRITERS: Mapping[str, Callable[[Comparison], str]] = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from robust_transfer.reports.wording import ABSENT
+from robust_transfer.theory.rounding import outwards
 
 Record = Mapping[str, Any]
 _DOUBTS = {
@@ -36,14 +36,6 @@ def _sign(record: Record) -> str:
     return "≥" if record.get("side") == "lower" else "≤"
 
 
-def claimed(record: Record) -> str:
-    """Rounded outwards, so that what is printed still holds."""
-    lower = record.get("side") == "lower"
-    context = Context(prec=3, rounding=ROUND_FLOOR if lower else ROUND_CEILING)
-    value = float(context.create_decimal(repr(record["theoretical"])))
-    return f"{_sign(record)} {value:.3g}"
-
-
 def _line(record: Record) -> BoundLine:
     name, quantity = record["name"], record["quantity"] or ABSENT
     measured = ABSENT if record["empirical"] is None else f"{record['empirical']:.3g}"
@@ -55,7 +47,8 @@ def _line(record: Record) -> BoundLine:
         standing = "vacuous"
         if record.get("trivial") is not None:
             reasons.insert(0, f"{_sign(record)} {record['trivial']:.3g} holds anyway")
-    return BoundLine(name, quantity, claimed(record), measured, standing, "; ".join(reasons))
+    claim = f"{_sign(record)} {outwards(record['theoretical'], record.get('side'))}"
+    return BoundLine(name, quantity, claim, measured, standing, "; ".join(reasons))
 
 
 def _doubts(record: Record) -> list[str]:

@@ -69,10 +69,9 @@ def descend(stages: Sequence[Stage], fits: Sequence[Fitter]) -> tuple[list[float
         name: torch.stack([each[name].detach() for each in own]).requires_grad_(like.requires_grad)
         for name, like in own[0].items()
     }
-    x, y = (
-        torch.stack([part(task) for stage in stages for task in stage.tasks])
-        for part in (lambda task: task.inputs().flatten(1), lambda task: task.y)
-    )
+    tasks = [task for stage in stages for task in stage.tasks]
+    x = torch.stack([task.inputs().flatten(1) for task in tasks])
+    y = torch.stack([task.y for task in tasks])
     exact = partial(Exact, scoring=Scoring(first.kind, setup.loss), example=first.inputs(slice(1)))
     whole = exact(setup.threat)
 

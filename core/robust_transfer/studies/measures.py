@@ -158,7 +158,7 @@ def _margin_class(one: Replicate) -> dict[str, Any]:
 
 def _complexity(one: Replicate) -> float:
     train, signs = one.job.tasks.train, stream(one.job.config.seed, "study", "signs")
-    rows = {"x": train.inputs(), "y": train.y}
+    rows: dict[str, Any] = {"x": train.inputs(), "y": train.y}
     return margin_complexity(**rows, **_margin_class(one), generator=signs, draws=_SIGN_PAIRS).value
 
 

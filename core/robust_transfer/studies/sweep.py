@@ -1,10 +1,8 @@
 """A grid of runs, and their summary over seeds."""
 
-import csv
-import io
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, stdev
@@ -16,7 +14,7 @@ from robust_transfer.files import write_atomically
 from robust_transfer.studies.grid import combinations, split_arguments, validate
 from robust_transfer.studies.nested import Placement, nested_runs
 from robust_transfer.studies.points import Outcome
-from robust_transfer.text import csv_safe
+from robust_transfer.text import csv_text
 from robust_transfer.tracking.location import redact
 from robust_transfer.training.digest import digest
 
@@ -77,8 +75,8 @@ def sweep(
             means = {k: v["mean"] for k, v in group.metrics.items() if k.startswith(HEADLINE)}
             parent.log_metrics({f"mean/{k}/{label or 'all'}": v for k, v in means.items()})
         write_atomically(parent.artifacts / "sweep.json", result.to_json())
-        write_atomically(parent.artifacts / "runs.csv", _csv(map(_run_cells, result.runs)))
-        write_atomically(parent.artifacts / "summary.csv", _csv(map(_cells, result.summary)))
+        write_atomically(parent.artifacts / "runs.csv", csv_text(map(_run_cells, result.runs)))
+        write_atomically(parent.artifacts / "summary.csv", csv_text(map(_cells, result.summary)))
     return result
 
 
@@ -135,11 +133,3 @@ def _cells(group: Group) -> dict[str, Any]:
         f"{key} {name}": v for key, each in group.metrics.items() for name, v in each.items()
     }
     return {**group.settings, "points": group.points, "finished": group.finished, **figures}
-
-
-def _csv(rows: Iterable[Mapping[str, Any]]) -> str:
-    rows, text = list(rows), io.StringIO()
-    columns = list({key: None for row in rows for key in row})
-    for cells in (columns, *([row.get(key) for key in columns] for row in rows)):
-        csv.writer(text).writerow("" if cell is None else csv_safe(str(cell)) for cell in cells)
-    return text.getvalue()
