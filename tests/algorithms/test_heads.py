@@ -105,9 +105,10 @@ def test_cross_validation_scores_each_row_under_a_head_that_never_saw_it():
 
 def test_by_default_noise_gets_a_stronger_penalty_than_signal():
     signal = rows("binary", 100)
-    noise = replace(signal, y=torch.arange(100) % 2)
-    chosen = [adapt(task, {}, threat={"eps": 0.01})[1].facts["lam"] for task in (noise, signal)]
-    assert chosen[0] >= 0.1 and chosen[1] <= 0.001
+    orders = (torch.randperm(100, generator=torch.Generator().manual_seed(s)) for s in range(5))
+    tasks = [signal, *(replace(signal, y=order % 2) for order in orders)]
+    chosen = [adapt(task, {}, threat={"eps": 0.01})[1].facts["lam"] for task in tasks]
+    assert chosen[0] <= 0.001 and np.median(chosen[1:]) >= 0.1  # some noise fits by chance
 
 
 def test_a_rows_augmented_copies_are_trained_on_and_held_out_with_it():

@@ -81,9 +81,12 @@ def test_the_store_holds_the_whole_run(result, store):
     assert (run.data.params["seed"], run.data.params["threat.eps"]) == ("0", "0.02")
     assert run.data.params["loss.name"] == "logistic"  # what the default resolved to
     assert {"fingerprint.data", "version.torch", "plugin.robust-transfer"} <= set(run.data.tags)
-    for stage, epochs in (("source", 3), ("target", 5)):
-        history = opened.client.get_metric_history(result.run_id, f"curves/{stage}/objective")
-        assert [point.step for point in history] == list(range(1, epochs + 1))
+    source, target = (
+        opened.client.get_metric_history(result.run_id, f"curves/{stage}/objective")
+        for stage in ("source", "target")
+    )
+    assert [point.step for point in source] == [1, 2, 3]
+    assert target[-1].value == pytest.approx(result.metrics["target/train/objective"])
     files = {file.path for file in opened.client.list_artifacts(result.run_id)}
     assert {"config.yaml", "examples.png", "model", "provenance.json", "result.json"} <= files
     with opened.artifact(result.run_id, "result.json") as path:

@@ -199,7 +199,7 @@ def test_nan_stops_every_rank_and_the_next_run_is_one_run_with_its_baseline(pair
     )
     before = pair[1]._calls
     result = execute(prepare(config), Store(uri_of(store)), Progress(), crew=pair[1])
-    assert pair[1]._calls - before == (2 + 2) + (1 + 2)  # stages and evaluations
+    assert pair[1]._calls - before == 2 * (1 + 2)  # each run's network, and two evaluations
     runs = runs_of(uri_of(store), tmp_path.name)
     assert [run.info.run_id for run in runs] == [
         result.run_id,

@@ -25,11 +25,13 @@ from robust_transfer.contracts import (
 from robust_transfer.errors import InputError
 from robust_transfer.evaluation import Plan, assess
 from robust_transfer.nn import is_affine
+from robust_transfer.nn.kernels import GaussianKernel
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
 
 SHAPE = (1, 6, 6)
 ROWS = 7
+_WIDTH = 5
 
 
 def check_threat(threat: Threat, registry: Registry) -> str:
@@ -74,8 +76,8 @@ def check_threat(threat: Threat, registry: Registry) -> str:
     return "its samples and every optional method agree with contains"
 
 
-def _cases(registry: Registry) -> Iterator[tuple[nn.Module, Task, Threat]]:
-    """Linear and ReLU models for each kind of task, under each threat that has an example."""
+def _cases(registry: Registry, *middles: nn.Module) -> Iterator[tuple[nn.Module, Task, Threat]]:
+    """A model around each middle layer, for each kind of task and each threat with an example."""
     convert = Converter(registry).component
     examples: dict[str, Any] = {
         name: {"eps": 0.1, "domain": [0, 1]} for name in ("linf", "l2", "l1")
@@ -85,16 +87,12 @@ def _cases(registry: Registry) -> Iterator[tuple[nn.Module, Task, Threat]]:
         for e in registry.entries
         if e.kind == "threat" and hasattr(e.cls, "example")
     }
-    for (name, settings), classes, hidden in product(
-        examples.items(), (None, "ab", "abc"), (False, True)
+    for (name, settings), classes, middle in product(
+        examples.items(), (None, "ab", "abc"), middles
     ):
         x = torch.rand(ROWS, *SHAPE)
         outputs = 3 if classes == "abc" else 1
-        layers = [
-            nn.Linear(x[0].numel(), 5),
-            *([nn.ReLU()] if hidden else []),
-            nn.Linear(5, outputs),
-        ]
+        layers = [nn.Linear(x[0].numel(), _WIDTH), middle, nn.Linear(_WIDTH, outputs)]
         model = nn.Sequential(nn.Flatten(), *layers).requires_grad_(False)
         y = model(x)[:, 0] + 0.01
         if classes:
@@ -106,7 +104,7 @@ def _cases(registry: Registry) -> Iterator[tuple[nn.Module, Task, Threat]]:
 def check_attack(attack: Attack, registry: Registry) -> str:
     name, tried = registry.name_of(attack), 0
     squared = Converter(registry).component("squared", "loss", "loss")
-    for index, (model, task, threat) in enumerate(_cases(registry)):
+    for index, (model, task, threat) in enumerate(_cases(registry, nn.Identity(), nn.ReLU())):
         loss = None if index % 4 in (0, 3) else squared  # both goals, on both kinds of model
         if refusal(attack, AttackSetting(threat, task.kind, is_affine(model), loss is None)):
             continue
@@ -148,7 +146,9 @@ def _attack(
 def check_certifier(certifier: Certifier, registry: Registry) -> str:
     """An evaluation stops by itself when an attack beats a bound."""
     convert, tried = Converter(registry).component, 0
-    for model, task, threat in _cases(registry):
+    kernel = GaussianKernel(_WIDTH, _WIDTH, 1.0)
+    kernel.centres.normal_(std=0.5)
+    for model, task, threat in _cases(registry, nn.Identity(), nn.ReLU(), kernel):
         attack = convert("pgd" if isinstance(threat, Projectable) else "random", "attack", "attack")
         loss = convert("hinge" if task.classes else "squared", "loss", "loss")
         report = assess(model, task, Plan(threat, [attack], [certifier], registry, loss, 0.02))

@@ -85,7 +85,7 @@ def quickest(body: nn.Module, task: Task, training: Training, fit: Fit) -> HeadL
     if rows is not None and (convex := _convex(body, rows, training, fit.setup)):
         # Newton's last digits cost a step or two. With many classes they cost most of the time.
         tolerance = convex.tolerance if task.outputs == 1 else _MULTICLASS_TOLERANCE
-        rough = convex.fold_tolerance if task.classes is None else _FOLD_TOLERANCE
+        rough = convex.fold_tolerance if task.outputs == 1 else _FOLD_TOLERANCE
         return Enclosed(replace(convex, tolerance=tolerance, fold_tolerance=rough))
     if rows is not None and suits_a_bank(body, rows, training, fit.setup):
         return Attacked(body, rows, training, fit)
