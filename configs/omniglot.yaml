@@ -19,6 +19,6 @@ head: {free_bias: true}
 algorithm:
   name: prototypes
   shrink: 0.15
-  source: {objective: certified, epochs: 6, learning_rate: 0.04, ramp: 0.05, clean_weight: 0.3}
-  target: {objective: certified, lam: 0.1}
+  source: {objective: certified, epochs: 6, learning_rate: 0.008, ramp: 0.05, clean_weight: 0.6}
+  target: {objective: certified, lam: 0.3}
 evaluation: {source_rows: 0}
