@@ -76,7 +76,8 @@ def main():
         cache.mkdir(exist_ok=True)
         for label in options.methods:
             count = options.episodes or EPISODES[label]
-            rows += episodes(job.baselines.get(label, job), label, count, cache)
+            method = job if label == "prototypes" else job.baselines[label]
+            rows += episodes(method, label, count, cache)
     means, widths = summarise(pd.DataFrame(rows))
     print(means.round(1).astype(str) + " ± " + widths.round(1).astype(str))
     if options.figure:
