@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Attack, AttackProblem, AttackSetting, Scoring, Threat
 from robust_transfer.errors import InputError, PluginError
+from robust_transfer.nn.input_gradients import quick_input_gradients
 from robust_transfer.randomness import isolated
 
 
@@ -112,6 +113,7 @@ def perturb(
         isolated(generator.initial_seed(), name),
         at_rest(model),
         unchanged(model, culprit),
+        quick_input_gradients(model),
     ):
         rows = torch.arange(len(x), device=x.device)
         problem = AttackProblem(

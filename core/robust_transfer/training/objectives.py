@@ -10,7 +10,6 @@ from robust_transfer.contracts import Attack, Loss, Scoring, Threat, Training
 from robust_transfer.errors import InputError
 from robust_transfer.nn import MultiTask
 from robust_transfer.training.batches import Batch, Block
-from robust_transfer.training.input_gradients import quick_input_gradients
 from robust_transfer.training.score_bounds import ScoreBounds
 from robust_transfer.training.trades import Divergence, Plain, divergence
 
@@ -59,9 +58,8 @@ class Objective:
 
     def _attacked(self, batch: Batch, threat: Threat, generator: torch.Generator) -> Batch:
         x = batch.x.clone()
-        with quick_input_gradients(self.model):
-            for block in batch.blocks:
-                x[block.rows] = self._attack(batch.x[block.rows], block, threat, generator)
+        for block in batch.blocks:
+            x[block.rows] = self._attack(batch.x[block.rows], block, threat, generator)
         return replace(batch, x=x)
 
     def _attack(

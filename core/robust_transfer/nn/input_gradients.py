@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robust_transfer.nn import MultiTask, unknown_layers
+from robust_transfer.nn.graph import unknown_layers
+from robust_transfer.nn.multitask import MultiTask
 
 
 class _Folded(torch.autograd.Function):
@@ -55,10 +56,10 @@ def _gains(layer: nn.Module) -> bool:
 def quick_input_gradients(model: nn.Module) -> Iterator[None]:
     """For an attack: inside the block, those layers' own weights get no gradient."""
     layers = list(filter(_gains, model.modules()))
-    # Later convolutions are quicker with the channels last. An unknown layer may not allow that.
-    deep = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
-    body = model.body if isinstance(model, MultiTask) else model
-    reorder = bool(layers) and deep and not unknown_layers(body)
+    if layers and unknown_layers(model.body if isinstance(model, MultiTask) else model):
+        layers = []  # unknown code may count on torch's own layer, or on its layout
+    # Later convolutions are quicker with the channels last.
+    reorder = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
     try:
         for layer in layers:
             vars(layer)["forward"] = partial(_Folded.apply, layer, reorder)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from robust_transfer.training.input_gradients import quick_input_gradients
+from robust_transfer.nn.input_gradients import quick_input_gradients
 
 
 @pytest.mark.parametrize(
