@@ -1,5 +1,6 @@
 """Running an attack plugin without trusting it. Training and evaluation both come through here."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -119,7 +120,7 @@ def perturb(
         problem = AttackProblem(
             x.detach().clone(),
             y.clone(),
-            threat,
+            copy.copy(threat),  # the result is checked against the original
             generator,
             scoring,
             counted,

@@ -14,7 +14,7 @@ import pluggy
 
 from robust_transfer import hooks
 from robust_transfer.contracts import PROTOCOLS
-from robust_transfer.errors import InputError, PluginError, choices
+from robust_transfer.errors import InputError, PluginError, cause_of, choices
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,7 @@ class Registry:
         try:
             entries = _offers(load(), owner)
         except (Exception, SystemExit) as error:
-            cause = str(error) if isinstance(error, PluginError) else repr(error)
-            self.problems.append(f"The plugin {owner.name} was not loaded: {cause}")
+            self.problems.append(f"The plugin {owner.name} was not loaded: {cause_of(error)}")
             return
         self.owners.append(owner)
         for entry in entries:

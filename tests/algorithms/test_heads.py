@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import robust_transfer
 from robust_transfer.contracts import Task
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.learning import Learner
@@ -243,3 +244,14 @@ def test_a_solve_that_was_stopped_resumes_to_the_same_head(objective):
 def test_bad_settings_are_refused(override, message):
     with pytest.raises(InputError, match=message):
         prepare(small(), [override])
+
+
+@pytest.mark.parametrize("objective", ["adversarial", "certified"])
+@pytest.mark.parametrize("kind", ["binary", "multiclass"])
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_hopeless_threat_gives_a_constant_class_and_not_a_tie(objective, kind, balanced):
+    task = rows(kind)
+    task = replace(task, y=torch.arange(30) % len(task.classes)) if balanced else task
+    model, _ = adapt(task, {"objective": objective, "lam": 0.01}, threat={"eps": 30})
+    report = robust_transfer.evaluate(model, task.x, task.y, threat={"name": "linf", "eps": 0})
+    assert report.clean_error <= 1 - task.y.bincount().min() / 30 + 1e-6

@@ -112,7 +112,8 @@ def test_the_sources_reveal_the_shared_subspace():
 def test_stage_two_leaves_weights_and_batch_norm_statistics_alone(representation, objective):
     stages = {stage: {"objective": objective, "epochs": 2} for stage in ("source", "target")}
     network = {"name": representation, "batch_norm": True, "features": 8}
-    learner, model = learn(small(data=DIGITS, representation=network, algorithm=stages))
+    config = small(data=DIGITS, representation=network, algorithm=stages)
+    learner, model = learn(config, "algorithm.target.lam=0", "threat.eps=0.002")
     before, after = learner.transferred.body.state_dict(), model[0].module.state_dict()
     assert any("running_mean" in name and value.any() for name, value in before.items())
     assert all(torch.equal(after[name], value) for name, value in before.items())
@@ -179,3 +180,14 @@ def test_a_fit_has_its_own_random_stream():
 
     assert torch.equal(body(), body(algorithm={"target": {"epochs": 9}}, data={"train_size": 50}))
     assert not torch.equal(body(), body(seed=1))
+
+
+def test_certified_training_of_the_default_network_has_defaults_of_its_own():
+    def source(*overrides):
+        config = {"data": "digits", "threat": {"name": "linf", "eps": 0.1}}
+        return prepare(config, overrides).config.algorithm.source
+
+    certified = "algorithm.source.objective=certified"
+    assert source(certified).clean_weight == 0.5
+    assert source(certified, "algorithm.source.clean_weight=0").clean_weight == 0
+    assert source(certified, "representation=linear").clean_weight == source().clean_weight == 0

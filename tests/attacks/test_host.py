@@ -24,6 +24,7 @@ class Suspect:
         (lambda p: p.x + 0.11 * (p.x < 0.5), "left the threat set"),
         (lambda p: p.x + 0.1, "left the threat set"),  # the domain
         (lambda p: p.x.mul_(0), "left the threat set"),
+        (lambda p: vars(p.threat).update(eps=1.0) or 1 - p.x, "left the threat set"),
         (lambda p: p.x.flip(0), "left the threat set"),
         (lambda p: p.x * torch.nan, "not finite"),
         (lambda p: p.x / 0, "not finite"),

@@ -50,6 +50,25 @@ def test_the_table_shows_the_results_figures(capsys, store):
         assert words in " ".join(out.split())
 
 
+def test_what_the_reader_inferred_is_shown_and_stored(capsys, store):
+    rows = "".join(
+        f"{i},{i * 37 % 11},{'ab'[i % 3 > 0]},{'no' if i % 5 < 2 else 'yes'}\n" for i in range(60)
+    )
+    Path("rows.csv").write_text(f",size,colour,label\n{rows}")
+    data = "data={name: table, path: rows.csv, label_column: label}"
+    arguments = ("run", small_file(), data, "algorithm=scratch", "algorithm.target.epochs=1", store)
+    _, out, err = command(capsys, *arguments, "--json")
+    notes = json.loads(out)["details"]["notes"]
+    assert any("colour" in note for note in notes)
+    preview = command(capsys, *arguments, "--dry-run")[1]
+    assert all(note in preview and note in err for note in notes)
+
+
+def test_an_evaluation_without_the_default_attack_says_so(capsys, store):
+    out = command(capsys, "run", small_file(), store, "evaluation.attacks=fgsm")[1]
+    assert "The attacks were: fgsm." in out
+
+
 def test_a_dry_run_describes_the_job_and_creates_nothing(capsys):
     code, out, _ = command(capsys, "run", "quickstart", "--dry-run")
     assert code == 0 and not list(Path().iterdir())

@@ -207,3 +207,9 @@ def test_the_default_store_is_under_mlruns_whatever_the_folder_is_called(tmp_pat
     assert opened.get(robust_transfer.run(small()).run_id).info.lifecycle_stage == "active"
     with pytest.raises(InputError, match="no run"):
         robust_transfer.load("0" * 32)
+
+
+def test_a_baselines_own_warning_reaches_the_run(store):
+    weak = {"attack": {"name": "pgd", "steps": 1, "step_size": 1e-4}}
+    warnings = robust_transfer.run(small(baselines={"weak": weak}), [store]).warnings
+    assert any(text.startswith("The baseline 'weak'") and "step_size" in text for text in warnings)

@@ -23,7 +23,7 @@ def test_a_plugin_that_fails_to_import_is_named_and_the_others_work(source):
     Path("broken.py").write_text(source)
     registry = discover(["broken.py", plugin_file(IDLE)])
     assert {"mine", "pgd"} <= set(registry.names("attack"))
-    assert "broken.py" in registry.problems[0]
+    assert "broken.py, line 1" in registry.problems[0]
     with pytest.raises(InputError, match=r"broken\.py"):
         registry.find("attack", "theirs")
 

@@ -38,6 +38,7 @@ def preview(job: Job) -> dict[str, Any]:
         "threat": describe_threat(job.config.threat, job.registry),
         "bounds": list(choose_bounds(job.config.bounds, job.outline(), job.registry)),
         "baselines": list(job.baselines),
+        "notes": list(tasks.notes),
         "warnings": list(job.warnings),
         "config": resolved_config(job.config, job.layer, job.registry),
     }
@@ -78,6 +79,8 @@ def print_preview(description: Mapping[str, Any]) -> None:
     for title, text in lines.items():
         if text:
             print(f"{title + ':':11}{text}")
+    for note in description["notes"]:
+        print(f"{'Note:':11}{note}")
     print(f"\nResolved config (no run was created):\n{to_yaml(description['config'])}", end="")
     for warning in description["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)

@@ -35,6 +35,11 @@ def print_result(result: Result) -> None:
         "Lower is better. Attacked: at the worst inputs found. Certified: a proof shows that no "
         "attack can do worse on these rows.\n"
     )
+    if "auto" not in (attacks := details["attack_names"]):
+        console.print(
+            f"The attacks were: {', '.join(attacks) or 'none'}. The default, `auto`, may find many "
+            "more errors.\n"
+        )
     if 1 < len(details["recall"]) <= _MAX_CLASSES:
         console.print(_recall(details["recall"]))
     if details.get("curve"):
@@ -113,6 +118,8 @@ def _bracket(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
     )
     if "target/test/certified_error" not in metrics:
         sentence += " No certifier applied, so the upper end says nothing."
+    elif upper - lower > 0.5 and details.get("facts", {}).get("objective") == "adversarial":
+        sentence += " To narrow it, train each stage with `objective: certified`."
     if details["caveats"]:
         sentence += " That is in doubt here: " + " ".join(details["caveats"])
     return sentence

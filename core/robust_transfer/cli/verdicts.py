@@ -28,7 +28,8 @@ def print_bounds(console: Console, bounds: Sequence[Record]) -> None:
         "Guaranteed, each on its own, if the rows are fresh, independent draws:": _guarantees(
             [bound for bound in numbers if bound["guaranteed"]]
         ),
-        f"Not guarantees ({vacuous} of {len(others)} are vacuous):": _by_quantity(others),
+        f"Theorems that guarantee nothing here ({vacuous} of {len(others)} are too loose to say "
+        "anything):": _by_quantity(others),
         "No number:": _by_reason(withheld),
     }
     for heading, lines in sections.items():

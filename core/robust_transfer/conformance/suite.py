@@ -9,7 +9,7 @@ from typing import Any, Literal
 from robust_transfer.config.convert import Converter, default_of
 from robust_transfer.conformance import learning, robustness
 from robust_transfer.conformance.verdicts import NotTried
-from robust_transfer.errors import InputError, PluginError
+from robust_transfer.errors import InputError, PluginError, cause_of
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import Entry, Registry, discover
 
@@ -50,8 +50,7 @@ def check_entry(entry: Entry, registry: Registry) -> Outcome:
     except NotTried as reason:
         return Outcome(entry.kind, entry.name, "skipped", str(reason))
     except Exception as error:
-        cause = str(error) if isinstance(error, PluginError) else repr(error)
-        return Outcome(entry.kind, entry.name, "FAILED", cause)
+        return Outcome(entry.kind, entry.name, "FAILED", cause_of(error))
     return Outcome(entry.kind, entry.name, "ok", detail)
 
 

@@ -32,8 +32,8 @@ def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]
     if _is_constant(subject, clean):
         found["constant_predictor"] = (
             "The model makes the same prediction for every row, and a constant predictor's "
-            "robustness is empty. Training may have collapsed: try a smaller threat or a longer "
-            "ramp."
+            "robustness is empty. Training may have collapsed: try a smaller threat, or in "
+            "certified training a larger clean_weight and representation.batch_norm."
         )
     if search.probabilities:
         found["probability_outputs"] = (

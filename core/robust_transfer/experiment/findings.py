@@ -85,6 +85,8 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "delta": job.config.evaluation.delta,
         "tolerance": job.config.evaluation.tolerance,
         "caveats": list(tasks.caveats),
+        "notes": list(tasks.notes),
+        "attack_names": [name_of(attack) for attack in job.config.evaluation.attacks],
         "attacks": [asdict(record) for record in report.attacks],
         "loss_attacks": [asdict(record) for record in report.loss_attacks],
         "certifiers": list(report.certifiers),

@@ -128,6 +128,9 @@ def _job(layer: Layer, registry: Registry, tasks: Tasks, library: Library | None
         preferred = algorithm.defaults(tasks.train, threat, library.models)
         if "representation" in given.values:  # the attack was chosen for the other representation
             preferred.pop("attack", None)
+        own = preferred.pop("algorithm", {})  # and these for the usual kind of representation
+        if own and _name(given.values.get("representation")) in (None, defaults["representation"]):
+            defaults["algorithm"] = {"name": registry.name_of(algorithm), **own}
         defaults |= preferred
     config: Config = converter.build(Config, Layer(defaults).under(given).resolved(), "")
     if hasattr(threat, "for_tasks"):
@@ -228,4 +231,6 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
         same = "auxiliary" in layer.values and not {"auxiliary", "data"} & changes.values.keys()
         return _job(layer, job.registry, tasks, job.library if same else None)
     except InputError as error:
-        raise type(error)(f"baselines.{label}: {error}") from error
+        raise type(error)(
+            f"baselines.{label}: {error} To go without this baseline, set baselines.{label}=null."
+        ) from error

@@ -40,7 +40,13 @@ def run_name(job: Job, label: str | None = None) -> str:
         return f"{label} of {config.tracking.run_name}" if label else config.tracking.run_name
     eps = getattr(config.threat, "eps", None)
     threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
-    parts = (name_of(config.representation), name_of(config.attack), threat, f"seed={config.seed}")
+    stages = [getattr(config.algorithm, stage, None) for stage in ("source", "target")]
+    objectives = {getattr(stage, "objective", None) for stage in stages if stage}
+    unattacked = objectives in ({"certified"}, {"standard"})
+    training = str(*objectives) if unattacked else name_of(config.attack)
+    attacks = "+".join(map(name_of, config.evaluation.attacks))
+    parts = [name_of(config.representation), training, threat, f"seed={config.seed}"]
+    parts += [f"attacks={attacks or 'none'}"] * (attacks != "auto")
     return " ".join((label or name_of(config.algorithm), *parts))
 
 

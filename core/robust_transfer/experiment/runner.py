@@ -149,6 +149,8 @@ def execute(
         record_inputs(tracked, job)
         if not parent:
             progress.say(f"run {tracked.id} (if it stops: {_resume_command(tracked.id, store)})")
+            for note in job.tasks.notes:
+                progress.say(f"note: {note}")
         nested = _nested_runs(store, tracked.id) if earlier else {}
         if job.baselines and any(model.source for model in job.setup.auxiliary):
             cache = cache or tracked.folder / "stages"  # baselines start from the same models
@@ -247,6 +249,12 @@ def _with_baselines(job: Job, result: Result, baseline: Callable[[str], Result])
             failures.append(
                 redact(f"The baseline {label!r} failed, so there is no comparison with it: {error}")
             )
+    theirs = [
+        f"The baseline {label!r}: {warning}"
+        for label, other in done.items()
+        for warning in other.warnings
+        if warning not in result.warnings
+    ]
     gains, warnings = compare_with_baselines(
         job, result.metrics, {k: r.metrics for k, r in done.items()}
     )
@@ -254,5 +262,5 @@ def _with_baselines(job: Job, result: Result, baseline: Callable[[str], Result])
         result,
         metrics=result.metrics | gains,
         baselines={k: {"run_id": r.run_id, "metrics": r.metrics} for k, r in done.items()},
-        warnings=[*result.warnings, *failures, *warnings],
+        warnings=[*result.warnings, *failures, *theirs, *warnings],
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from robust_transfer.contracts import Fit, Ranked, Setup, Task, Training
+from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Task, Threat, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
 from robust_transfer_plugins.algorithms.heads.learners import (
@@ -72,6 +72,11 @@ class MTRL:
             all(0 <= lam < math.inf for lam in self.lam_grid),
             "Each entry of lam_grid must be finite and not negative.",
         )
+
+    def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
+        """On interval bounds alone, the default network tends to collapse to a constant."""
+        source = {"clean_weight": 0.5, "learning_rate": 0.01}
+        return {"algorithm": {"source": source}} if self.source.objective == "certified" else {}
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         require(

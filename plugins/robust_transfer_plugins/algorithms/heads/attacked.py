@@ -7,14 +7,14 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad
 
 from robust_transfer import AttackProblem
 from robust_transfer.contracts import Fit, Scoring, Setup, SolverStage, Task, Training
 from robust_transfer.nn import Frozen
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer_plugins.algorithms.heads.bank import SLOTS, Bank
-from robust_transfer_plugins.algorithms.transfer.convex import MOST_VALUES, row_weights
+from robust_transfer_plugins.algorithms.transfer.convex import MOST_VALUES, TIE_BREAK, row_weights
 from robust_transfer_plugins.attacks.gradient import PGD, slope_of
 from robust_transfer_plugins.attacks.region import region_of
 from robust_transfer_plugins.regularizers.norms import SquaredL2
@@ -107,10 +107,16 @@ class Attacked:
         return model
 
     def _constant(self, weights: Tensor) -> Tensor:
-        """Heads that no attack can move."""
+        """Heads that no attack can move: the mean label, or the classes' log shares."""
         heads = weights.new_zeros(len(weights), self.task.outputs, self.bank.features.shape[2])
         if self.task.classes is None:
             heads[:, 0, -1] = weights @ self.bank.y
+        else:
+            count = len(self.task.classes)
+            logits = (weights @ one_hot(self.bank.y, count).to(weights) + 1e-3).log()
+            logits += TIE_BREAK * torch.arange(count)
+            logits -= logits.mean(dim=1, keepdim=True)
+            heads[..., -1] = logits if self.task.outputs > 1 else logits.diff(dim=1)
         return self.bank.within_limit(heads)
 
     def _rounds(self, lam: float) -> Iterator[tuple[Tensor, float, float]]:

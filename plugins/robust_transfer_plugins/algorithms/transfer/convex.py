@@ -26,6 +26,8 @@ from robust_transfer_plugins.regularizers import norms
 MAX_STEPS = 3000
 MOST_VALUES = 2**24
 """Beyond this many values in one tensor, training in batches takes over."""
+TIE_BREAK = 1e-5
+"""A tie counts as an error, so a constant head of equal classes must still prefer one."""
 _FOLD_STEPS = 200
 _NAMES = {cls: name for name, cls in (margin.OFFERS | residual.OFFERS).items()}
 _NAMES[margin.CrossEntropy] = "logistic"
@@ -77,7 +79,11 @@ class Convex:
         def parts() -> tuple[Tensor, tuple[float, ...]]:
             size, v = problem.outputs * problem.head_size, state.solution[0]
             beta = penalty.beta if penalty.nu is None else tuple(v[size:].tolist())
-            return v[:size].view(problem.outputs, problem.head_size), beta
+            head = v[:size].view(problem.outputs, problem.head_size)
+            if self.task.classes and not any(beta) and size and v.abs().max() < TIE_BREAK / 100:
+                head = torch.zeros_like(head)
+                head[-1, -1] = TIE_BREAK
+            return head, beta
 
         model = self.predictor.model(*parts())
 
