@@ -22,3 +22,15 @@ algorithm:
   source: {objective: certified, epochs: 6, learning_rate: 0.008, ramp: 0.05, clean_weight: 0.6}
   target: {objective: certified, lam: 0.3}
 evaluation: {source_rows: 0}
+baselines:
+  scratch:
+    attack: {name: pgd, steps: 4}
+    algorithm:
+      target: {objective: adversarial, min_steps: 400, learning_rate: 0.003, ramp: 0.3, clean_weight: 0,
+               lam: 0.001}
+  non_robust:
+    representation: {clip: null}
+    algorithm:
+      shrink: 0
+      source: {objective: standard, epochs: 2}
+      target: {objective: adversarial, lam: 0.03}
