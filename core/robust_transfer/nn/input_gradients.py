@@ -44,7 +44,12 @@ class _Folded(torch.autograd.Function):
 def _gains(layer: nn.Module) -> bool:
     return (
         type(layer) is nn.Conv2d
-        and layer.in_channels <= min(3, math.prod(layer.stride))
+        and layer.in_channels <= 3
+        # Folding pays while the windows that it adds up are few or small.
+        and (
+            layer.in_channels <= math.prod(layer.stride)
+            or layer.weight[0].numel() <= layer.out_channels
+        )
         and (layer.groups, layer.padding_mode) == (1, "zeros")
         and not isinstance(layer.padding, str)
         and "forward" not in vars(layer)
