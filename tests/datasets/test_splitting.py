@@ -120,3 +120,11 @@ def test_marked_source_rows_are_held_out(split):
 def test_mistakes_are_named(split, settings, message):
     with pytest.raises(InputError, match=message):
         split(**settings)
+
+
+def test_test_groups_in_the_sources_are_a_caveat(split):
+    settings = {"task": ROWS // 60, "target_task": "0", "train_size": 20}
+    tasks = split(group=np.where(ROWS < 90, ROWS % 60, ROWS), **settings)
+    shared = sum(row < 30 for row in rows(tasks.test))
+    assert tasks.caveats[0].startswith(f"{shared} of the 40 test rows ({2.5 * shared:g}%) have")
+    assert not split(group=ROWS, **settings).caveats

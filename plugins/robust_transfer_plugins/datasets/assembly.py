@@ -122,7 +122,8 @@ class Assembly(Splitting):
             f"The target's {len(target.rows):,} rows are split {split.method}: "
             f"{', '.join(sizes)} (split {digest.hexdigest()})."
         )
-        return Plan(used, held, parts, tuple(notes), tuple(warnings), split.caveats)
+        caveats = (*split.caveats, *_shared_groups(rows.layout.groups, parts["test"], used))
+        return Plan(used, held, parts, tuple(notes), tuple(warnings), caveats)
 
     def plan_as_sources(self, rows: Rows, seed: int) -> Plan:
         """Every task as a source for some other dataset's target."""
@@ -256,6 +257,21 @@ def _disjoint(
     )
     target = target.select(~np.isin(target.rows, theirs))
     return target, [part.select(~np.isin(part.rows, ours)) for part in sources]
+
+
+def _shared_groups(groups: Array | None, test: Part, sources: Sequence[Part]) -> list[str]:
+    """A caveat, if the sources hold rows of the test rows' groups."""
+    if groups is None or not sources:
+        return []
+    shared = np.isin(groups[test.rows], groups[np.concatenate([part.rows for part in sources])])
+    if not shared.any():
+        return []
+    return [
+        f"{shared.sum():,} of the {len(shared):,} test rows ({100 * shared.mean():.3g}%) have a "
+        "group that also occurs in the sources. If those are the same groups, the test rows are "
+        "not independent of the sources. If each task numbers its own groups, make the names "
+        "distinct, as in north-17."
+    ]
 
 
 def tasks_of(parts: Sequence[Part], read: Callable[[Array], Tensor]) -> list[Task]:
