@@ -51,6 +51,13 @@ def as_text(cells: Cells) -> Cells:
     return text
 
 
+def only(text: Cells, rows: Array) -> Cells:
+    """With every cell but the marked ones emptied."""
+    import pyarrow.compute as pc
+
+    return text if rows.all() else pc.if_else(rows, text, None)
+
+
 def _mask(cells: Cells) -> Array:
     return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=bool)
 

@@ -33,6 +33,7 @@ class Page:
         self.numbers = sheet.numbers[kept]
         self.headers: list[str] = []
         self._columns: dict[str, list[tuple[str, Cells]]] = {}
+        self._typed: dict[str, Array] = {}
         self.has_index = False
         for place, (header, column) in enumerate(zip(sheet.headers, sheet.columns, strict=True)):
             header = " ".join(header.replace("\ufeff", "").split())
@@ -40,6 +41,8 @@ class Page:
                 self.headers.append(header)
                 entry = (header, _without(column, empty))
                 self._columns.setdefault(fold(header), []).append(entry)
+                if place in sheet.typed:
+                    self._typed[header] = sheet.typed[place][kept]
             elif not (blank := _blank(column)).all():
                 require(
                     not self.headers or header,
@@ -72,6 +75,26 @@ class Page:
         )
         return header, column
 
+    def typed(self, name: str) -> Array:
+        """Which cells are stored as numbers or dates, so that no locale or format applies."""
+        header, column = self.column(name, "data")
+        stored = not re.search("string|dictionary", str(column.type))
+        return self._typed.get(header, np.full(len(column), stored))
+
+    def values(self, name: str, missing: Collection[str]) -> cells.Numbers:
+        header, column = self.column(name, "data")
+        written = cells.as_numbers(
+            self._written(header, column), self.decimal, missing, firm=self.firm
+        )
+        if (typed := self._typed.get(header)) is None:
+            return written
+        stored = cells.as_numbers(cells.only(column, typed), ".", missing, firm=True)
+        values = np.where(typed, stored.values, written.values)
+        return cells.Numbers(values, stored.text | written.text, written.ambiguous)
+
+    def _written(self, header: str, column: Cells) -> Cells:
+        return cells.only(column, ~self._typed[header]) if header in self._typed else column
+
     @cached_property
     def decimal(self) -> str | None:
         """The decimal mark that the file's numbers show, or else that its delimiter implies."""
@@ -79,7 +102,7 @@ class Page:
 
         if self._decimal:
             return self._decimal
-        columns = [column for group in self._columns.values() for _, column in group]
+        columns = [self._written(*entry) for group in self._columns.values() for entry in group]
         step = -(-len(self.numbers) // _SAMPLE)
         rows = np.arange(0, len(self.numbers), step)
         sample = [cells.as_text(c.take(rows)) for c in columns[:200] if cells.is_text(c)]
@@ -157,17 +180,15 @@ class Columns:
         texts = [cells.as_text(page.column(name, "data")[1]) for page in self.pages]
         return pa.chunked_array([c for t in texts for c in getattr(t, "chunks", [t])], pa.string())
 
+    def typed(self, name: str) -> Array:
+        return np.concatenate([page.typed(name) for page in self.pages])
+
     def is_declared_categorical(self, name: str) -> bool:
         return any("dictionary" in str(page.column(name, "data")[1].type) for page in self.pages)
 
     def numbers(self, name: str, advice: str, *, optional: bool = False) -> Array | None:
         """NaN marks a missing value. An `optional` column that is mostly text gives None."""
-        parts = [
-            cells.as_numbers(
-                page.column(name, "data")[1], page.decimal, self.missing, firm=page.firm
-            )
-            for page in self.pages
-        ]
+        parts = [page.values(name, self.missing) for page in self.pages]
         values, text = (np.concatenate([getattr(p, a) for p in parts]) for a in ("values", "text"))
         if optional and text.sum() > (~np.isnan(values)).sum():
             return None
@@ -190,6 +211,9 @@ class Columns:
             return values
         text = self.text(name)
         times = cells.as_times(text, form)
+        # A stored number such as 20240131 still needs the form to be a date.
+        if form and (dates := self.typed(name) & cells.matching(text, r"^\d{4}-")).any():
+            times = np.where(dates, cells.as_times(text, None), times)
         self.refuse(
             np.isnan(times) & ~cells.among(text, self.missing),
             name,

@@ -6,8 +6,8 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ class Sheet:
     numbers: Array
     """Each row's number, as a spreadsheet or an editor shows it."""
     delimiter: str | None = None
+    typed: Mapping[int, Array] = field(default_factory=dict)
+    """By a text column's place, which cells were numbers or dates. Python has spelt those."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +75,19 @@ def from_frame(frame: Any, origin: str) -> Sheet:
     require(isinstance(frame, pd.DataFrame), f"{origin} must be a pandas DataFrame.")
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(named) if named else frame
-    columns = []
-    for _, series in frame.items():
+    columns, typed = [], {}
+    for place, (_, series) in enumerate(frame.items()):
         try:
             columns.append(pa.array(series, from_pandas=True))
         except (pa.ArrowException, TypeError, OverflowError):  # a column of mixed types
             columns.append(pa.array(series.astype("string"), from_pandas=True))
-    return Sheet(origin, [str(name) for name in frame.columns], columns, np.arange(len(frame)))
+            typed[place] = _typed(series)
+    headers = [str(name) for name in frame.columns]
+    return Sheet(origin, headers, columns, np.arange(len(frame)), typed=typed)
+
+
+def _typed(values: Iterable[Any]) -> Array:
+    return np.array([not isinstance(value, str | None) for value in values], dtype=bool)
 
 
 def _parquet(path: Path) -> Sheet:
@@ -98,11 +106,6 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
     import openpyxl
     import pyarrow as pa
 
-    def cells(sheet: Any) -> Iterable[list[str]]:
-        sheet.reset_dimensions()  # some programs write the wrong ones
-        for row in sheet.iter_rows(values_only=True):
-            yield _trimmed(["" if cell is None else spell(cell) for cell in row])
-
     with limits.reading(path, "Excel"), path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and other things that are not cells
         limits.check_zip(zipfile.ZipFile(file), path)
@@ -110,7 +113,7 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
         titles = [sheet.title for sheet in sheets]
         if dialect.sheet is not None:
             sheets = [sheets[find(dialect.sheet, titles, "data.sheet", "sheet")]]
-        heads = [(sheet, list(islice(cells(sheet), _HEAD_ROWS))) for sheet in sheets]
+        heads = [(s, list(map(_spelt, islice(_values(s), _HEAD_ROWS)))) for s in sheets]
         scored = [(_header(head, expected), sheet) for sheet, head in heads if any(head)]
         require(scored, f"{path} is empty.")
         scored = [entry for entry in scored if entry[0][0]] or scored[:1]
@@ -121,20 +124,33 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
         )
         (_, _, start), sheet = scored[0]
         rows, size = [], 0
-        for row in cells(sheet):
+        for row in _values(sheet):
             rows.append(row)
             size += len(row) + 1
             limits.check_size(64 * size, str(path))
-    headers, start = (list(dialect.header), 0) if dialect.header else (rows[start], start + 1)
+    headers, start = (
+        (list(dialect.header), 0) if dialect.header else (_spelt(rows[start]), start + 1)
+    )
     rows = rows[start:]
     width = max([len(headers), *map(len, rows)])
     limits.check_size(8 * width * len(rows), str(path))
-    columns = [
-        pa.array([row[index] if index < len(row) else "" for row in rows], pa.string())
-        for index in range(width)
-    ]
+    columns, typed = [], {}
+    for place in range(width):
+        values = [row[place] if place < len(row) else "" for row in rows]
+        columns.append(pa.array(_spelt(values), pa.string()))
+        typed[place] = _typed(values)
     headers = headers + [""] * (width - len(headers))
-    return Sheet(str(path), headers, columns, np.arange(len(rows)) + start + 1)
+    return Sheet(str(path), headers, columns, np.arange(len(rows)) + start + 1, typed=typed)
+
+
+def _values(sheet: Any) -> Iterable[list[Any]]:
+    sheet.reset_dimensions()  # some programs write the wrong ones
+    for row in sheet.iter_rows(values_only=True):
+        yield _trimmed(["" if value is None else value for value in row])
+
+
+def _spelt(values: Iterable[Any]) -> list[str]:
+    return [spell(value) for value in values]
 
 
 def _delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
@@ -218,9 +234,9 @@ def _lacks_index_header(headers: Sequence[str], body: Sequence[list[str]]) -> bo
     )
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def _trimmed(cells: list[Any]) -> list[Any]:
     end = len(cells)
-    while end and not cells[end - 1].strip():
+    while end and not str(cells[end - 1]).strip():
         end -= 1
     return cells[:end]
 

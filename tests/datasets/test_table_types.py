@@ -1,0 +1,56 @@
+import gzip
+from datetime import time, timedelta
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from robust_transfer import InputError
+
+ROWS = np.arange(24)
+FRAME = pd.DataFrame({"dose": [1.125, 2.375, 4.625] * 8, "y": ["ill", "well"] * 12})
+DAYS = pd.date_range("2024-01-25", periods=24)[::-1]
+
+
+@pytest.fixture
+def read(load):
+    """Load a frame as it is, or from a file with the given suffix."""
+
+    def read(frame, form, **settings):
+        source = {"frame": frame} if form == "frame" else {"path": f"t.{form}"}
+        if form == "xlsx":
+            book = openpyxl.Workbook()
+            for row in [frame.columns, *frame.itertuples(index=False)]:
+                book.active.append(list(row))
+            book.save("t.xlsx")
+        elif form == "parquet":
+            frame.to_parquet("t.parquet")
+        elif form == "csv":
+            frame.to_csv("t.csv", index=False)
+        return load("table", **source, label_column="y", **settings)
+
+    return read
+
+
+@pytest.mark.parametrize("form", ["xlsx", "frame"])
+@pytest.mark.parametrize("decimal", ["auto", "comma"])
+def test_the_decimal_mark_applies_only_to_text(read, in_file_order, form, decimal):
+    frame = FRAME.assign(cost=[4.625, "1,5", 2] * 8, bmi=[20.5, 31.25] * 12)
+    x, _ = in_file_order(read(frame, form, decimal=decimal))
+    assert x[:3].tolist() == [[1.125, 4.625, 20.5], [2.375, 1.5, 31.25], [4.625, 2, 20.5]]
+
+
+def test_the_time_format_leaves_stored_dates_alone(read):
+    mixed = [day.strftime("%d/%m/%Y") if day.day % 2 else day for day in DAYS]
+    for days, form, spelling in (
+        (DAYS, "xlsx", "%d/%m/%Y"),
+        (DAYS, "parquet", "%d/%m/%Y"),
+        (mixed, "xlsx", "%d/%m/%Y"),
+        (mixed, "frame", "%d/%m/%Y"),
+        (DAYS.strftime("%d%m%Y").astype(int), "xlsx", "%d%m%Y"),
+    ):
+        frame = FRAME.assign(day=days)[:8]
+        tasks = read(frame, form, time_column="day", time_format=spelling)
+        assert sorted(tasks.positions["train"].tolist()) == [4, 5, 6, 7]
