@@ -54,3 +54,35 @@ def test_the_time_format_leaves_stored_dates_alone(read):
         frame = FRAME.assign(day=days)[:8]
         tasks = read(frame, form, time_column="day", time_format=spelling)
         assert sorted(tasks.positions["train"].tolist()) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("form", ["csv", "xlsx"])
+@pytest.mark.parametrize("column", ["dose", "y", "site", "smoker"])
+def test_error_values_are_refused(read, form, column):
+    frame = FRAME.assign(site="north", smoker=["yes", "no", "no"] * 8).astype(object)
+    for error in ("#REF!", "#DIV/0!", "#NAME?", "#WERT!"):
+        frame.loc[3:, column] = error
+        with pytest.raises(InputError, match=f"row 5, column '{column}': '#.*spreadsheet's error"):
+            read(frame, form, task_column="site")
+
+
+def test_error_values_can_be_missing_or_dropped(read):
+    for error, settings in (("#N/A", {}), ("#REF!", {"missing_values": ["#REF!"]})):
+        frame = FRAME.assign(y=[error, *FRAME.y[1:]], broken="#NUM!")
+        tasks = read(frame, "xlsx", missing="drop", drop="broken", **settings)
+        assert "1 of 24 rows are dropped" in tasks.warnings[0]
+
+
+def test_formulas_need_saved_values(read, load):
+    frame = FRAME.assign(twice=[f"=A{row + 2}*2" for row in ROWS])
+    with pytest.raises(InputError, match="row 2, column 'twice': the formula has no saved value"):
+        read(frame, "xlsx")
+    book = openpyxl.load_workbook("t.xlsx")
+    book.active["D3"].number_format = "0.00"
+    book.save("t.xlsx")
+    assert load("table", path="t.xlsx", label_column="y", drop="twice").inputs.names == ("dose",)
+
+
+def test_an_empty_task_column_is_named(read):
+    with pytest.raises(InputError, match="task_column: the column 'site' is empty"):
+        read(FRAME.assign(site=""), "csv", task_column="site", target_task="north")

@@ -212,6 +212,7 @@ class Table(Dialect, Labelled):
             times = table.times(name, self.time_format)
             return times, np.isnan(times)
         names, absent = table.names(name, only_empty_is_missing=True)
+        require(not absent.all(), f"data.{key}: the column {name!r} is empty.")
         if key == "split_column":
             uses = np.take([*(USES.get(fold(n), -1) for n in names.names), TRAIN], names.codes)
             table.refuse(uses < 0, name, "{} is not train, validation or test.")

@@ -13,6 +13,8 @@ from robust_transfer_plugins.datasets.table_files import Cells
 MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
 # Among numbers these can only mean "no value". Among names they may be names.
 _MISSING_NUMBERS = ("none", "-", "--", "–", "—", ".", "<na>", "n.a.")
+ERRORS = r"^(#[¡¿]?[\p{Lu}/0_]+[!?]|Err:\d{3}|#{4,})$"
+"""What spreadsheets show for a failed formula, in any language, or for too narrow a column."""
 _BLANKS = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from robust_transfer.errors import InputError, choices, require
 from robust_transfer_plugins.datasets import table_cells as cells
 from robust_transfer_plugins.datasets.names import Array, Names, fold, listing, number
-from robust_transfer_plugins.datasets.table_files import Cells, Sheet
+from robust_transfer_plugins.datasets.table_files import UNSAVED, Cells, Sheet
 
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__|\.\.\.1")
 _SAMPLE = 500
@@ -180,6 +180,20 @@ class Columns:
         texts = [cells.as_text(page.column(name, "data")[1]) for page in self.pages]
         return pa.chunked_array([c for t in texts for c in getattr(t, "chunks", [t])], pa.string())
 
+    def _refuse_errors(self, name: str, text: Cells) -> None:
+        errors = cells.matching(text, cells.ERRORS)
+        if errors.any():
+            self.refuse(
+                cells.matching(text, UNSAVED),
+                name,
+                "the formula has no saved value. Open the file in a spreadsheet and save it.",
+            )
+            self.refuse(
+                errors & ~cells.among(text, self.missing),
+                name,
+                "{} is a spreadsheet's error. Correct it, or list it in data.missing_values.",
+            )
+
     def typed(self, name: str) -> Array:
         return np.concatenate([page.typed(name) for page in self.pages])
 
@@ -190,6 +204,8 @@ class Columns:
         """NaN marks a missing value. An `optional` column that is mostly text gives None."""
         parts = [page.values(name, self.missing) for page in self.pages]
         values, text = (np.concatenate([getattr(p, a) for p in parts]) for a in ("values", "text"))
+        if text.any():
+            self._refuse_errors(name, self.text(name))
         if optional and text.sum() > (~np.isnan(values)).sum():
             return None
         self.refuse(text, name, f"{{}} is not a number. {advice}")
@@ -210,6 +226,7 @@ class Columns:
         if not form and (values := self.numbers(name, "Correct it.", optional=True)) is not None:
             return values
         text = self.text(name)
+        self._refuse_errors(name, text)
         times = cells.as_times(text, form)
         # A stored number such as 20240131 still needs the form to be a date.
         if form and (dates := self.typed(name) & cells.matching(text, r"^\d{4}-")).any():
@@ -227,6 +244,7 @@ class Columns:
         import pyarrow.compute as pc
 
         text = self.text(name)
+        self._refuse_errors(name, text)
         self.refuse(
             cells.matching(text, r"\n.*[,;\t|].*(\n|$)"),
             name,

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,6 +23,8 @@ Cells = Any
 """A pyarrow array. pyarrow is slow to import and has no annotations."""
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".parquet", ".pq")
+UNSAVED = "#UNSAVED_FORMULA!"
+"""Stands in for a formula with no saved value, which is a fault only in a column that is used."""
 _DELIMITERS = "\t;,|"
 _VISIBLE = re.compile(r"\S")
 _HEAD_ROWS, _HEAD_CHARACTERS = 200, 4_000_000
@@ -113,7 +115,7 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
         titles = [sheet.title for sheet in sheets]
         if dialect.sheet is not None:
             sheets = [sheets[find(dialect.sheet, titles, "data.sheet", "sheet")]]
-        heads = [(s, list(map(_spelt, islice(_values(s), _HEAD_ROWS)))) for s in sheets]
+        heads = [(s, list(map(_spelt, islice(_values(s, file), _HEAD_ROWS)))) for s in sheets]
         scored = [(_header(head, expected), sheet) for sheet, head in heads if any(head)]
         require(scored, f"{path} is empty.")
         scored = [entry for entry in scored if entry[0][0]] or scored[:1]
@@ -124,7 +126,7 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
         )
         (_, _, start), sheet = scored[0]
         rows, size = [], 0
-        for row in _values(sheet):
+        for row in _values(sheet, file):
             rows.append(row)
             size += len(row) + 1
             limits.check_size(64 * size, str(path))
@@ -143,10 +145,27 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
     return Sheet(str(path), headers, columns, np.arange(len(rows)) + start + 1, typed=typed)
 
 
-def _values(sheet: Any) -> Iterable[list[Any]]:
+def _values(sheet: Any, file: IO[bytes]) -> Iterable[list[Any]]:
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    formulas = None
     sheet.reset_dimensions()  # some programs write the wrong ones
-    for row in sheet.iter_rows(values_only=True):
-        yield _trimmed(["" if value is None else value for value in row])
+    for cells in sheet.iter_rows():
+        row = ["" if cell.value is None else cell.value for cell in cells]
+        for place, cell in enumerate(cells):
+            # Only a second reading tells a formula with no value from a styled empty cell.
+            if cell.value is None and cell is not EMPTY_CELL and cell.data_type == "n":
+                formulas = _formulas(file, sheet.title) if formulas is None else formulas
+                row[place] = UNSAVED if (cell.row, cell.column) in formulas else ""
+        yield _trimmed(row)
+
+
+def _formulas(file: IO[bytes], title: str) -> set[tuple[int, int]]:
+    import openpyxl
+
+    sheet = openpyxl.load_workbook(file, read_only=True)[title]
+    sheet.reset_dimensions()
+    return {(c.row, c.column) for row in sheet.iter_rows() for c in row if c.data_type == "f"}
 
 
 def _spelt(values: Iterable[Any]) -> list[str]:
