@@ -86,3 +86,38 @@ def test_formulas_need_saved_values(read, load):
 def test_an_empty_task_column_is_named(read):
     with pytest.raises(InputError, match="task_column: the column 'site' is empty"):
         read(FRAME.assign(site=""), "csv", task_column="site", target_task="north")
+
+
+def test_intervals_are_categories(read):
+    tasks = read(FRAME.assign(band=pd.cut(ROWS % 4, [-1, 1, 3]), y=pd.qcut(ROWS, 2)), "frame")
+    assert tasks.inputs.names == ("dose", "band=(-1, 1]", "band=(1, 3]")
+    assert len(tasks.train.classes) == 2
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet"])
+def test_a_named_index_is_no_feature(read, form):
+    tasks = read(FRAME.set_axis(pd.Index(ROWS * 7 % 24, name="record")), form)
+    assert tasks.inputs.names == ("dose",)
+    assert "'record' is no feature" in tasks.warnings[0]
+
+
+def test_identifiers_are_no_features(read):
+    distinct = dict.fromkeys(["patient_id", "VisitID", "ID card", "lipid"], ROWS * 7 % 24 + 100)
+    frame = FRAME.assign(**distinct, ward_id=ROWS % 2)
+    tasks = read(frame, "csv")
+    assert (tasks.inputs.names, len(tasks.warnings)) == (("dose", "lipid", "ward_id"), 3)
+    assert read(frame, "csv", columns=["patient_id"]).inputs.names == ("patient_id",)
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet", "xlsx"])
+def test_periods_and_durations_are_no_features(read, form):
+    stays = [timedelta(hours=9 * (24 - row)) for row in range(24)]
+    months = DAYS if form == "xlsx" else pd.period_range("2024-01", periods=24, freq="M")[::-1]
+    frame = FRAME.assign(month=months, stay=stays, hour=[time(8), time(9)] * 12)
+    tasks = read(frame, form)
+    assert (tasks.inputs.names, len(tasks.warnings)) == (("dose",), 3)
+    assert read(frame, form, time_column="month").positions["train"].min() == 12
+    with pytest.raises(InputError, match="'stay' holds durations"):
+        read(frame, form, columns=["stay"])
+    with pytest.raises(InputError, match="label 'y' holds durations"):
+        read(FRAME.assign(y=stays), form)

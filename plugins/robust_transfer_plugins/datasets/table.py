@@ -220,6 +220,10 @@ class Table(Dialect, Labelled):
         return (names if key == "task_column" else names.codes), absent
 
     def _label_cells(self, table: Columns, name: str) -> tuple[Names | Array, Array]:
+        require(
+            self.kind == "classification" or not table.holds_durations(name),
+            f"The label {name!r} holds durations or times of day. Turn them into numbers first.",
+        )
         values = None
         if self.kind == "regression" or self.threshold is not None:
             values = table.numbers(name, "Correct it.")

@@ -12,6 +12,7 @@ from robust_transfer_plugins.datasets.names import Array, Names, fold, listing, 
 from robust_transfer_plugins.datasets.table_files import UNSAVED, Cells, Sheet
 
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__|\.\.\.1")
+_DURATION = r"^(-?\d+ days?,? )?\d+:\d\d:\d\d"
 _SAMPLE = 500
 
 
@@ -35,6 +36,7 @@ class Page:
         self._columns: dict[str, list[tuple[str, Cells]]] = {}
         self._typed: dict[str, Array] = {}
         self.has_index = False
+        self.index = {fold(header) for header in sheet.index}
         for place, (header, column) in enumerate(zip(sheet.headers, sheet.columns, strict=True)):
             header = " ".join(header.replace("\ufeff", "").split())
             if not _UNNAMED.fullmatch(fold(header)):
@@ -199,6 +201,15 @@ class Columns:
 
     def is_declared_categorical(self, name: str) -> bool:
         return any("dictionary" in str(page.column(name, "data")[1].type) for page in self.pages)
+
+    def holds_durations(self, name: str) -> bool:
+        """Whether the cells are stored as durations or times of day, whose unit is arbitrary."""
+        kinds = [str(page.column(name, "data")[1].type) for page in self.pages]
+        if any(re.match(r"duration|time\d", kind) for kind in kinds):
+            return True
+        if not any("string" in kind for kind in kinds) or not (typed := self.typed(name)).any():
+            return False
+        return bool((typed & cells.matching(self.text(name), _DURATION)).any())
 
     def numbers(self, name: str, advice: str, *, optional: bool = False) -> Array | None:
         """NaN marks a missing value. An `optional` column that is mostly text gives None."""

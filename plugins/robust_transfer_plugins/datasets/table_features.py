@@ -1,5 +1,6 @@
 """Choosing a table's features, and turning them into inputs."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from robust_transfer_plugins.datasets.table_columns import Columns
 
 MOST_INFERRED_CATEGORIES = 1000
 _INDEX_NAMES = ("index", "idx", "id", "#", "row", "row id", "row_id", "rowid", "no", "no.", "nr")
+_ID_NAME = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[Dd]$")
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4})([ T].*)?$"
 _QUANTITY = r"^([$€£¥<>~(] ?-?[\d.,]+\)?|[+-]?[\d.,]*\d( ?[%€$£°].?| \pL[\pL/]{0,5})?|[\d.,]+-)$"
 _ADVICE = "Correct it, or list the column in data.categorical or data.drop."
@@ -75,12 +77,16 @@ def inferred(table: Columns, name: str, *, chosen: bool) -> Feature | str:
     """The feature, or for a column that the user has not `chosen`, a reason to leave it out."""
     if table.is_declared_categorical(name):
         return categorical(table, name)
+    if table.holds_durations(name):
+        reason = "holds durations or times of day"
+        require(not chosen, f"data.columns: {name!r} {reason}. Turn them into numbers first.")
+        return f"{reason} (turn them into numbers to use them)"
     values = table.numbers(name, _ADVICE, optional=True)
     if values is not None:
         if not chosen and np.isnan(values).all():
             return "is empty"
         if not chosen and _counts_rows(table, name, values):
-            return "numbers the rows"
+            return "numbers the rows, like an identifier (see data.columns)"
         return Feature(name, values.astype(np.float32))
     text = table.text(name)
     filled = int((~cells.among(text, table.missing)).sum())
@@ -103,10 +109,13 @@ def inferred(table: Columns, name: str, *, chosen: bool) -> Feature | str:
 
 def _counts_rows(table: Columns, name: str, values: Array) -> bool:
     first = all(fold(page.headers[0]) == fold(name) for page in table.pages)
-    if fold(name) not in _INDEX_NAMES and not first:
+    index = any(fold(name) in page.index for page in table.pages)
+    named = index or fold(name) in _INDEX_NAMES or _ID_NAME.search(name)
+    if not named and not first:
         return False
     parts = np.split(values, np.cumsum(table.sizes)[:-1])
-    if fold(name) in _INDEX_NAMES:
+    if named:
+        parts = [part[~np.isnan(part)] for part in parts]
         return all((p % 1 == 0).all() and len(np.unique(p)) == len(p) for p in parts)
     return len(values) >= 10 and all(p[0] in (0, 1) and (np.diff(p) == 1).all() for p in parts)
 

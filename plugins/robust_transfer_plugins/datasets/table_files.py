@@ -40,6 +40,8 @@ class Sheet:
     delimiter: str | None = None
     typed: Mapping[int, Array] = field(default_factory=dict)
     """By a text column's place, which cells were numbers or dates. Python has spelt those."""
+    index: Collection[str] = ()
+    """The headers of a DataFrame's index."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +82,24 @@ def from_frame(frame: Any, origin: str) -> Sheet:
     columns, typed = [], {}
     for place, (_, series) in enumerate(frame.items()):
         try:
-            columns.append(pa.array(series, from_pandas=True))
+            columns.append(pa.array(_ordinary(series), from_pandas=True))
         except (pa.ArrowException, TypeError, OverflowError):  # a column of mixed types
             columns.append(pa.array(series.astype("string"), from_pandas=True))
             typed[place] = _typed(series)
     headers = [str(name) for name in frame.columns]
-    return Sheet(origin, headers, columns, np.arange(len(frame)), typed=typed)
+    return Sheet(origin, headers, columns, np.arange(len(frame)), typed=typed, index=_spelt(named))
+
+
+def _ordinary(series: Any) -> Any:
+    """Periods as their first moments, and intervals as categories. Arrow has neither type."""
+    import pandas as pd
+
+    if isinstance(series.dtype, pd.PeriodDtype):
+        return series.dt.to_timestamp()
+    kind = series.cat.categories.dtype if series.dtype == "category" else series.dtype
+    if isinstance(kind, pd.IntervalDtype | pd.PeriodDtype):
+        return series.astype("category").cat.rename_categories(str)
+    return series
 
 
 def _typed(values: Iterable[Any]) -> Array:
@@ -101,7 +115,23 @@ def _parquet(path: Path) -> Sheet:
         limits.check_size(max(stored, 8 * facts.num_rows * facts.num_columns), str(path))
         table = file.read()
         table.validate(full=True)
-    return Sheet(str(path), table.column_names, table.columns, np.arange(len(table)) + 1)
+        frame = table.schema.pandas_metadata or {}
+        kinds = {c.get("field_name"): str(c.get("numpy_type")) for c in frame.get("columns", ())}
+        columns = [
+            _periods(column, kinds[name]) if kinds.get(name, "").startswith("period[") else column
+            for name, column in zip(table.column_names, table.columns, strict=True)
+        ]
+        index = [name for name in frame.get("index_columns", ()) if isinstance(name, str)]
+    return Sheet(str(path), table.column_names, columns, np.arange(len(table)) + 1, index=index)
+
+
+def _periods(column: Cells, kind: str) -> Cells:
+    """Parquet holds periods as whole numbers, and only pandas' own notes say otherwise."""
+    import pandas as pd
+    import pyarrow as pa
+
+    periods = pd.Series(pd.api.types.pandas_dtype(kind).__from_arrow__(column))
+    return pa.array(_ordinary(periods), from_pandas=True)
 
 
 def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
