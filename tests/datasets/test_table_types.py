@@ -1,4 +1,3 @@
-import gzip
 from datetime import time, timedelta
 from pathlib import Path
 
@@ -121,3 +120,33 @@ def test_periods_and_durations_are_no_features(read, form):
         read(frame, form, columns=["stay"])
     with pytest.raises(InputError, match="label 'y' holds durations"):
         read(FRAME.assign(y=stays), form)
+
+
+def test_files_that_a_folder_skips_are_named(load):
+    Path("sites").mkdir()
+    for name in ("north.csv", "south.csv", "sites.names", "README.txt"):
+        FRAME.to_csv(f"sites/{name}", index=False)
+    settings = {"path": "sites", "label_column": "y", "target_task": "north"}
+    tasks = load("table", **settings)
+    assert not tasks.warnings
+    assert "'README.txt', 'sites.names'" in " ".join(tasks.notes)
+    for name in ("east.txt", "west.csv.gz"):
+        FRAME.to_csv(f"sites/{name}", index=False)
+    assert "not read as tasks: 'east.txt', 'west.csv.gz'." in load("table", **settings).warnings[0]
+
+
+def test_other_kinds_of_file_are_named(load):
+    FRAME.to_csv("t.csv.gz")
+    FRAME.to_csv("t.zip")
+    FRAME.to_parquet("parts", partition_cols=["y"])
+    np.save("x.npy", ROWS)
+    for path, cause in (
+        ("t.csv.gz", "is compressed"),
+        ("t.zip", "is a zip, but no Excel file"),
+        ("parts", "is a partitioned Parquet table"),
+        ("x.npy", "is an array"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            load("table", path=path, label_column="y")
+    with pytest.raises(InputError, match=r"not an \.npz file\. Give \.npy"):
+        load("arrays", path="x.npy")

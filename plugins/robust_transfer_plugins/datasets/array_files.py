@@ -21,6 +21,10 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         limits.check_file(path)
+        require(
+            path.suffix.casefold() == ".npz" or zipfile.is_zipfile(path),
+            f"{path} is not an .npz file. Give .npy and IDX files as data.x and data.y.",
+        )
         self.path = path
         with limits.reading(path, "an .npz file"), zipfile.ZipFile(path) as archive:
             limits.check_zip(archive, path)

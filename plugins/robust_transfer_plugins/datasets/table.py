@@ -19,7 +19,8 @@ from robust_transfer_plugins.datasets.names import Array, Names, find, fold, lis
 from robust_transfer_plugins.datasets.splitting import TRAIN, USES, Layout
 from robust_transfer_plugins.datasets.table_columns import Columns, Page
 from robust_transfer_plugins.datasets.table_features import Feature
-from robust_transfer_plugins.datasets.table_files import SUFFIXES, Dialect, from_frame, read_sheet
+from robust_transfer_plugins.datasets.table_files import Dialect, from_frame, read_sheet
+from robust_transfer_plugins.datasets.table_paths import task_files
 
 _DECIMALS = {"auto": None, "point": ".", "comma": ",", ".": ".", ",": ","}
 _ROLES = ("label_column", "task_column", "split_column", "group_column", "time_column")
@@ -132,14 +133,15 @@ class Table(Dialect, Labelled):
 
     def _read(self) -> tuple[list[Feature], Rows, Array]:
         """The features of every row, what is known of the kept rows, and which those are."""
-        pages = self._pages()
+        notes: list[str] = []
+        skipped: list[str] = []
+        pages = self._pages(notes, skipped)
         table = Columns(list(pages.values()), self.missing_values, self.match_case)
         roles = {
             key: table.header(getattr(self, key), f"data.{key}")
             for key in _ROLES
             if getattr(self, key) is not None
         }
-        notes: list[str] = []
         features = self._features(table, roles, notes)
         marks = {key: self._marks(table, key, name) for key, name in roles.items()}
         tasks = marks["task_column"][0] if self.task_column else None
@@ -155,11 +157,11 @@ class Table(Dialect, Labelled):
         values = {key: _at(column, kept) for key, (column, _) in marks.items()}
         labels, note = self._labels(table, roles["label_column"], values["label_column"], kept)
         layout = Layout(*(values.get(key) for key in _ROLES[2:]))
-        warnings = tuple(dict.fromkeys(table.warnings))
+        warnings = tuple(dict.fromkeys([*skipped, *table.warnings]))
         rows = Rows(labels, tasks and _at(tasks, kept), layout, (note, *notes), warnings)
         return features, rows, kept
 
-    def _pages(self) -> dict[str, Page]:
+    def _pages(self, notes: list[str], warnings: list[str]) -> dict[str, Page]:
         """Each sheet under the task that it stands for, or under "" if it is the only one."""
         decimal = _DECIMALS[self.decimal]
         if self.frame is not None:
@@ -169,7 +171,7 @@ class Table(Dialect, Labelled):
                 name: Page(from_frame(frame, f"data.frame.{name}".rstrip(".")), decimal)
                 for name, frame in frames.items()
             }
-        files = _files(self.path or ())
+        files = task_files(self.path or (), notes, warnings)
         expected = [self.label_column]
         return {name: Page(read_sheet(p, self, expected), decimal) for name, p in files.items()}
 
@@ -313,26 +315,6 @@ def _by_use(plan: Plan) -> dict[str, Array]:
     held_out = [part.rows for use, part in plan.target.items() if use != "train"]
     train = plan.target["train"].rows
     return {"reference": plan.reference, "train": train, "held_out": np.concatenate(held_out)}
-
-
-def _files(path: Path | Mapping[str, Path] | Sequence[Path]) -> dict[str, Path]:
-    if isinstance(path, Mapping):
-        require(path, "data.path names no files.")
-        return dict(path)
-    if isinstance(path, Path):
-        if not path.is_dir():
-            return {"": path}
-        found = [p for p in sorted(path.iterdir()) if not p.name.startswith((".", "~$"))]
-        listed = [p for p in found if p.suffix.casefold() in SUFFIXES]
-        require(listed, f"data.path: {path} holds no tables ({', '.join(SUFFIXES)}).")
-        path = listed
-    files = {file.stem: file for file in path}
-    require(files, "data.path names no files.")
-    require(
-        len(files) == len(path),
-        "data.path: two files have the same name. Name each task, as in {north: a.csv, ...}.",
-    )
-    return files
 
 
 OFFERS = {"table": Table}

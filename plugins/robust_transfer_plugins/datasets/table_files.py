@@ -25,6 +25,11 @@ Cells = Any
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".parquet", ".pq")
 UNSAVED = "#UNSAVED_FORMULA!"
 """Stands in for a formula with no saved value, which is a fault only in a column that is used."""
+_MISTAKEN = {
+    b"\xd0\xcf\x11\xe0": "an old or locked Excel file. Save it as .xlsx.",
+    b"\x93NUM": "an array. Use the dataset `arrays`.",
+    **dict.fromkeys((b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"(\xb5/\xfd"), "compressed. Unpack it."),
+}
 _DELIMITERS = "\t;,|"
 _VISIBLE = re.compile(r"\S")
 _HEAD_ROWS, _HEAD_CHARACTERS = 200, 4_000_000
@@ -61,9 +66,8 @@ def read_sheet(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet
     limits.check_file(path)
     with limits.reading(path, "a table"), path.open("rb") as file:
         start = file.read(4)
-    require(
-        start != b"\xd0\xcf\x11\xe0", f"{path} is an old or locked Excel file. Save it as .xlsx."
-    )
+    for mark, what in _MISTAKEN.items():
+        require(not start.startswith(mark), f"{path} is {what}")
     expected = {fold(name) for name in expected}
     if start == b"PAR1" or path.suffix.casefold() in (".parquet", ".pq"):
         return _parquet(path)
@@ -140,7 +144,12 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
 
     with limits.reading(path, "Excel"), path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and other things that are not cells
-        limits.check_zip(zipfile.ZipFile(file), path)
+        archive = zipfile.ZipFile(file)
+        require(
+            "[Content_Types].xml" in archive.namelist(),
+            f"{path} is a zip, but no Excel file. Unpack it, or save the table as .xlsx or .csv.",
+        )
+        limits.check_zip(archive, path)
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         titles = [sheet.title for sheet in sheets]
         if dialect.sheet is not None:
