@@ -155,3 +155,46 @@ def test_rotation_keeps_the_distance_from_the_centre(load):
     down, right = weights.sum(2) @ torch.arange(-10.0, 11), weights.sum(1) @ torch.arange(-15.0, 16)
     assert torch.hypot(down, right).sub(7).abs().max() < 0.1
     assert down.min() < -3 < 3 < down.max()
+
+
+SPLITS = {"x_train": X[:12], "y_train": Y[:12], "x_test": X[18:], "y_test": Y[18:]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "unused"),
+    [
+        ({"x": X, "y": Y, "x_test": X, "y_test": Y}, "'x_test', 'y_test'"),
+        ({"X": X, "Y": Y, "tasks": Y, "groups": Y}, "'tasks', 'groups'"),
+        ({**SPLITS, "task_train": Y[:12], "x_valid": X}, "'task_train', 'x_valid'"),
+    ],
+)
+def test_unused_arrays_are_named(load, arrays, unused):
+    np.savez("d.npz", **arrays)
+    assert f"not used: {unused}. data.keys" in load("arrays", path="d.npz").warnings[0]
+
+
+@pytest.mark.parametrize("use", ["val", "valid", "validation"])
+def test_splits_are_joined(load, in_file_order, use):
+    np.savez("d.npz", **SPLITS, **{f"x_{use}": X[12:18], f"y_{use}": Y[12:18, None] * 1.0})
+    tasks = load("arrays", path="d.npz")
+    assert (len(tasks.validation), tasks.warnings) == (6, ())
+    assert in_file_order(tasks)[1] == list(map(str, Y))
+
+
+def test_splits_with_different_labels_are_refused(load):
+    for labels in (Y[18:].astype(str), np.eye(12), Y[17:]):
+        np.savez("d.npz", **SPLITS | {"y_test": labels})
+        with pytest.raises(InputError, match=r"disagree in shape or type: .*y_test"):
+            load("arrays", path="d.npz")
+
+
+@pytest.mark.parametrize("missing", ["", " ", "nan"])
+@pytest.mark.parametrize("kind", ["U", "S"])
+def test_missing_text_labels_are_refused(load, missing, kind):
+    y = np.array(["cat", "dog"] * 10 + [missing] * 10, kind)
+    np.savez("d.npz", x=X, y=y)
+    with pytest.raises(InputError, match=r"y has a missing value, .*, at index 20"):
+        load("arrays", path="d.npz")
+    np.savez("d.npz", **SPLITS | {"y_train": y[:12], "y_test": y[18:]})
+    with pytest.raises(InputError, match=r"y_test has a missing value, .*, at index 2\."):
+        load("arrays", path="d.npz")

@@ -15,11 +15,13 @@ from robust_transfer.errors import InputError, choices, require
 from robust_transfer_plugins.datasets.array_files import Archive, read_array
 from robust_transfer_plugins.datasets.assembly import Rows
 from robust_transfer_plugins.datasets.labels import MOST_INFERRED_CLASSES, Labelled
-from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
-from robust_transfer_plugins.datasets.splitting import Layout, uses_of
+from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing, spell
+from robust_transfer_plugins.datasets.splitting import USES, Layout, uses_of
 
 _ROLES = ("x", "y", "task", "split", "group", "time")
 _CHANNELS = (1, 3, 4)
+# What astype(str) makes of a missing value.
+_MISSING = ("", "nan", "NaN", "<NA>", "NaT")
 # How Keras and others name the inputs and labels of a ready-made split.
 _PAIRS = (("x_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_data", "{}_target"), ("{}_images", "{}_labels"))
 
@@ -52,7 +54,7 @@ class Arrays(Labelled):
             require(role in _ROLES, f"keys has no {role!r}. {choices(role, _ROLES)}")
 
     def load(self, generator: torch.Generator) -> Tasks:
-        arrays = self._gather()
+        arrays, warnings = self._gather()
         where = f"{self.path}: " if self.path else "data."
         require("y" in arrays, "data.y is required with data.x.")
         raw = _inputs(arrays.pop("x"), f"{where}x")
@@ -65,9 +67,13 @@ class Arrays(Labelled):
             notes.append("x holds bytes, so they are read as pixels: x / 255, in [0, 1].")
         arrays["y"] = _without_one_hot(arrays["y"])
         columns = {role: _column(a, len(x), f"{where}{role}") for role, a in arrays.items()}
+        for role in ("y", "task"):
+            if role in columns:
+                _refuse_missing_names(columns[role], f"{where}{role}")
         labels, note = self._labels(columns["y"])
         tasks = Names.of(columns["task"]) if "task" in columns else None
-        plan = self.plan(Rows(labels, tasks, _marks(columns, where), (note, *notes)), generator)
+        marks = _marks(columns, where)
+        plan = self.plan(Rows(labels, tasks, marks, (note, *notes), tuple(warnings)), generator)
         names = tuple(map(str, self.x.columns)) if hasattr(self.x, "columns") else None
         encoding = {
             "key": (self.keys or {}).get("x", "x"),
@@ -107,14 +113,23 @@ class Arrays(Labelled):
         )
         return torch.from_numpy(x.copy()), [str(row) for row in range(len(x))]
 
-    def _gather(self) -> dict[str, Array]:
-        arrays = {}
+    def _gather(self) -> tuple[dict[str, Array], list[str]]:
+        """The arrays by role, and warnings."""
+        arrays: dict[str, Array] = {}
+        warnings = []
         if self.path is not None:
-            arrays = _from_archive(Archive(self.path), self.keys or {})
+            archive = Archive(self.path)
+            arrays, used = _from_archive(archive, self.keys or {})
+            if unused := [key for key in archive.keys if key not in used]:
+                warnings.append(
+                    f"{self.path} has arrays that are not used: {listing(unused, 30)}. data.keys "
+                    f"gives a role ({', '.join(_ROLES)}) to an array that covers all the rows."
+                )
         if self.dataset is not None:
             arrays = _from_dataset(self.dataset)
         given = {role: getattr(self, role) for role in _ROLES}
-        return arrays | {r: _array(v, f"data.{r}") for r, v in given.items() if v is not None}
+        arrays |= {r: _array(v, f"data.{r}") for r, v in given.items() if v is not None}
+        return arrays, warnings
 
     def _labels(self, y: Array) -> tuple[Names | Array, str]:
         if y.dtype.kind not in "iuf":
@@ -124,19 +139,14 @@ class Arrays(Labelled):
         return self.interpret(y, "y", most)
 
 
-def _from_archive(archive: Archive, keys: Mapping[str, str]) -> dict[str, Array]:
+def _from_archive(archive: Archive, keys: Mapping[str, str]) -> tuple[dict[str, Array], list[str]]:
+    """The arrays by role, and the names of those that were read."""
     found = {fold(key): key for key in archive.keys}
     for pair in _PAIRS if "x" not in found and not keys else ():
-        uses = [u for u in ("train", "val", "validation", "test") if pair[0].format(u) in found]
-        if len(uses) > 1 and all(pair[1].format(use) in found for use in uses):
-            x, y = ([archive[found[name.format(use)]] for use in uses] for name in pair)
-            require(
-                len({(a.shape[1:], a.dtype == np.uint8) for a in x}) == 1
-                and [a.shape[:1] for a in x] == [a.shape[:1] for a in y],
-                f"{archive.path}: the arrays of its splits disagree in shape or type.",
-            )
-            split = np.repeat(uses, [len(part) for part in x])
-            return {"x": np.concatenate(x), "y": np.concatenate(y), "split": split}
+        uses = [use for use in USES if all(name.format(use) in found for name in pair)]
+        if len(uses) > 1:
+            x, y = ([found[name.format(use)] for use in uses] for name in pair)
+            return _joined(archive, uses, x, y), [*x, *y]
     wanted = {role: role for role in _ROLES if role in found} | dict(keys)
     for role in ("x", "y"):
         require(
@@ -145,9 +155,46 @@ def _from_archive(archive: Archive, keys: Mapping[str, str]) -> dict[str, Array]
             f"Name it with data.keys.{role}.",
         )
     where = str(archive.path)
-    return {
-        r: archive[archive.keys[find(k, archive.keys, where, "array")]] for r, k in wanted.items()
-    }
+    names = {r: archive.keys[find(k, archive.keys, where, "array")] for r, k in wanted.items()}
+    return {role: archive[name] for role, name in names.items()}, list(names.values())
+
+
+def _joined(
+    archive: Archive, uses: list[str], inputs: list[str], labels: list[str]
+) -> dict[str, Array]:
+    """The arrays of a ready-made split, end to end."""
+    x, y = ([archive[key] for key in keys] for keys in (inputs, labels))
+    y = [part[:, 0] if part.shape[1:] == (1,) else part for part in y]
+    where = f"{archive.path}: the arrays of its splits disagree in shape or type"
+    for keys, parts in ((inputs, x), (labels, y)):
+        for key, part in zip(keys, parts, strict=True):
+            pixels = parts is x and (part.dtype == np.uint8) != (x[0].dtype == np.uint8)
+            require(
+                _form(part) == _form(parts[0]) and not pixels,
+                f"{where}: {keys[0]} is {parts[0].dtype} of shape {parts[0].shape}, "
+                f"but {key} is {part.dtype} of shape {part.shape}.",
+            )
+    for key, rows, part in zip(labels, x, y, strict=True):
+        require(
+            rows.ndim and rows.shape[:1] == part.shape[:1],
+            f"{where}: {key} has shape {part.shape}, but its inputs have shape {rows.shape}.",
+        )
+        _refuse_missing_names(part, f"{archive.path}: {key}")
+    split = np.repeat(uses, [len(part) for part in x])
+    return {"x": np.concatenate(x), "y": np.concatenate(y), "split": split}
+
+
+def _form(array: Array) -> tuple[tuple[int, ...], str]:
+    """What arrays must share to be joined without a change of meaning."""
+    return array.shape[1:], "f" if array.dtype.kind in "biu" else array.dtype.kind
+
+
+def _refuse_missing_names(array: Array, what: str) -> None:
+    if array.dtype.kind in "US" and array.ndim == 1:
+        absent = np.isin(np.char.strip(array), np.array(_MISSING, array.dtype.kind))
+        if absent.any():
+            row = int(absent.argmax())
+            raise InputError(f"{what} has a missing value, {spell(array[row])!r}, at index {row}.")
 
 
 def _from_dataset(dataset: Any) -> dict[str, Array]:
