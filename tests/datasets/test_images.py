@@ -109,3 +109,49 @@ def test_bad_layouts_are_named(load):
     Path("empty").mkdir()
     with pytest.raises(InputError, match="no image files"):
         load("images", path="empty")
+
+
+def test_a_zip_may_have_unflagged_utf8_names(load):
+    class Unflagged(zipfile.ZipInfo):
+        def _encodeFilenameFlags(self):  # noqa: N802
+            return self.filename.encode("cp437" if "ü" in self.filename else "utf-8"), 0
+
+    fill("Käse", "Öl", "Tür")
+    with zipfile.ZipFile("packed.zip", "w") as archive:
+        for path in Path("set").glob("*/*"):
+            archive.writestr(Unflagged(path.as_posix()), path.read_bytes())
+    assert set(load("images", path="packed.zip").train.classes) == {"Käse", "Öl", "Tür"}
+
+
+def test_splits_must_spell_their_classes_alike(load):
+    fill("train/cat", "train/dog", "test/Cat", "test/dog")
+    with pytest.raises(InputError, match="'Cat', 'cat' differ only in letter case"):
+        load("images", path="set")
+
+
+def test_a_split_may_stand_below_the_classes(load):
+    fill("cat/train", "cat/test", "dog/train", "dog/test")
+    tasks = load("images", path="set")
+    assert (tasks.train.classes, len(tasks.train), tasks.sources) == (("cat", "dog"), 6, ())
+
+
+def test_a_class_may_be_called_train(load):
+    fill("car", "train")
+    assert load("images", path="set").train.classes == ("car", "train")
+
+
+def test_dim_deep_images_give_a_warning(load):
+    fill("a", "b")
+    for name in ("a/0", "a/1", "b/0", "b/1"):
+        save(f"scans/{name}.png", Image.fromarray(CORNER.astype("u2") * 16))
+    assert "reach only 6.2% of their range" in load("images", path="scans").warnings[0]
+    source = {"name": "images", "path": "scans"}
+    assert "4 source images" in load("images", path="set", source=source).warnings[0]
+    save("scans/a/0.png", Image.fromarray(CORNER.astype("u2") * 257))
+    assert not load("images", path="scans").warnings
+
+
+def test_an_array_is_not_called_a_damaged_zip(load):
+    np.save("x.npy", CORNER)
+    with pytest.raises(InputError, match="not a folder, a zip or an image"):
+        load("images", path="x.npy")

@@ -6,6 +6,7 @@ import unicodedata
 import warnings
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 SUFFIXES = tuple(".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .pbm .pgm .ppm".split())  # noqa: SIM905
+PEAK = "share of the range"
+"""The key in a deep image's `info` for its brightest pixel, from 0 to 1."""
+_UTF8_FLAG = 0x800
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "icon\r", "@eadir")
 
@@ -29,6 +33,7 @@ class ImageFiles:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._zip: zipfile.ZipFile | None = None
+        self._members: dict[str, zipfile.ZipInfo] = {}
         self._root = path
         if path.is_dir():
             found = list(_walk(path))
@@ -37,11 +42,17 @@ class ImageFiles:
             if path.suffix.casefold() in SUFFIXES:
                 self._root, found = path.parent, [path.name]
             else:
+                require(
+                    path.suffix.casefold() == ".zip" or zipfile.is_zipfile(path),
+                    f"{path} is not a folder, a zip or an image file.",
+                )
                 with limits.reading(path, "a zip"):
                     self._zip = zipfile.ZipFile(path)
                     limits.check_zip(self._zip, path)
-                found = [member.filename for member in self._zip.infolist() if not member.is_dir()]
-                require(len(set(found)) == len(found), f"{path} holds two files of one name.")
+                members = [member for member in self._zip.infolist() if not member.is_dir()]
+                self._members = {_name(member): member for member in members}
+                found = list(self._members)
+                require(len(found) == len(members), f"{path} holds two files of one name.")
         found = [name for name in found if not any(map(_is_clutter, parts(name)))]
         found.sort(key=lambda name: "\0".join(parts(name)))
         self.names = [name for name in found if name.casefold().endswith(SUFFIXES)]
@@ -62,7 +73,7 @@ class ImageFiles:
         where = f"{self._root}{os.sep}{name}"
         with limits.reading(where, "an image"), warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            source = io.BytesIO(self._zip.read(name)) if self._zip else where
+            source = io.BytesIO(self._zip.read(self._members[name])) if self._zip else where
             with Image.open(source, formats=_FORMATS) as image:
                 require(
                     image.width * image.height <= limits.MAX_PIXELS,
@@ -111,12 +122,22 @@ def _plain(image: "Image", where: str) -> "Image":
             values.min() >= 0 and values.max() <= top,
             f"{where} has values outside [0, {top}]. Use the dataset `arrays` for such images.",
         )
-        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+        scaled = Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+        scaled.info[PEAK] = float(values.max() / top)
+        return scaled
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert(mode)
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    """Many programs write UTF-8 names without the flag that says so."""
+    if not member.flag_bits & _UTF8_FLAG:
+        with suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 def _is_clutter(part: str) -> bool:

@@ -18,7 +18,7 @@ from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import read_array
 from robust_transfer_plugins.datasets.arrays import Arrays
 from robust_transfer_plugins.datasets.assembly import Assembly, Rows, tasks_of
-from robust_transfer_plugins.datasets.image_files import ImageFiles, has_colour, pixels
+from robust_transfer_plugins.datasets.image_files import PEAK, ImageFiles, has_colour, pixels
 from robust_transfer_plugins.datasets.names import Array, Names
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 LARGEST_DEFAULT_SIDE = 256
 _SURVEYED = 200
+_DIM = 0.25
 
 Album = tuple[Rows, Callable[[int], "Image"]]
 """The rows of a set, and a function that decodes the image of one."""
@@ -63,9 +64,10 @@ class Pictures(Assembly):
             parts = (*plan.sources, *plan.source_tests, *plan.target.values())
             _check_size(sum(len(part.rows) for part in parts), shape)
             seen: Counter[str] = Counter()
+            exposure = _Exposure(image)
 
             def watched(row: int) -> "Image":
-                found = image(row)
+                found = exposure.image(row)
                 seen["resized"] += self._cropped(found) != shape[1:]
                 seen["greyed"] += shape[0] == 1 and self.channels is None and has_colour(found)
                 return found
@@ -75,7 +77,8 @@ class Pictures(Assembly):
                 plan, lambda chosen: stack(watched, chosen, shape, self.crop), inputs
             )
         note = f"Images have the shape {shape} and lie in [0, 1]; {seen['resized']:,} were resized."
-        tasks = replace(tasks, notes=(*tasks.notes, note))
+        warnings = (*tasks.warnings, *exposure.warnings("images"))
+        tasks = replace(tasks, notes=(*tasks.notes, note), warnings=warnings)
         if seen["greyed"]:
             warning = f"{seen['greyed']:,} colour images are read as grey, like most of the others."
             tasks = replace(tasks, warnings=(*tasks.warnings, f"{warning} See data.channels."))
@@ -125,8 +128,9 @@ class Pictures(Assembly):
             if rows.tasks is None and isinstance(rows.labels, Names):
                 rows = replace(rows, tasks=Names(np.zeros_like(rows.labels.codes), ("source",)))
             plan = source.plan_as_sources(rows, int(torch.randint(2**62, (), generator=generator)))
+            exposure = _Exposure(image)
             used, held = (
-                tasks_of(parts, lambda chosen: stack(image, chosen, inputs.shape, source.crop))
+                tasks_of(parts, lambda at: stack(exposure.image, at, inputs.shape, source.crop))
                 for parts in (plan.sources, plan.source_tests)
             )
         for task in used:
@@ -142,8 +146,31 @@ class Pictures(Assembly):
             sources=augmenter.augmented([*tasks.sources, *used], inputs),
             source_tests=(*tasks.source_tests, *held),
             notes=(*tasks.notes, *(f"Source: {note}" for note in plan.notes)),
-            warnings=(*tasks.warnings, *plan.warnings),
+            warnings=(*tasks.warnings, *plan.warnings, *exposure.warnings("source images")),
         )
+
+
+class _Exposure:
+    """Decodes images, and keeps track of how much of their range the deep ones use."""
+
+    def __init__(self, image: Callable[[int], "Image"]) -> None:
+        self._image = image
+        self._peaks: list[float] = []
+
+    def image(self, row: int) -> "Image":
+        found = self._image(row)
+        if PEAK in found.info:
+            self._peaks.append(found.info[PEAK])
+        return found
+
+    def warnings(self, what: str) -> list[str]:
+        if (peak := max(self._peaks, default=1)) >= _DIM:
+            return []
+        return [
+            f"{len(self._peaks):,} {what} of 16 bits or more reach only {peak:.1%} of their range, "
+            f"so they are dark and keep at most {round(255 * peak) + 1} of 256 grey levels. "
+            "Stretch them to the full range, or use the dataset `arrays`."
+        ]
 
 
 _ARRAY_ENCODING = {"layout": "channels_last", "bytes": True}
