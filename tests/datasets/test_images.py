@@ -113,7 +113,7 @@ def test_bad_layouts_are_named(load):
 
 def test_a_zip_may_have_unflagged_utf8_names(load):
     class Unflagged(zipfile.ZipInfo):
-        def _encodeFilenameFlags(self):  # noqa: N802
+        def _encodeFilenameFlags(self):
             return self.filename.encode("cp437" if "ü" in self.filename else "utf-8"), 0
 
     fill("Käse", "Öl", "Tür")

@@ -154,7 +154,7 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
         titles = [sheet.title for sheet in sheets]
         if dialect.sheet is not None:
             sheets = [sheets[find(dialect.sheet, titles, "data.sheet", "sheet")]]
-        heads = [(s, list(map(_spelt, islice(_values(s, file), _HEAD_ROWS)))) for s in sheets]
+        heads = [(s, list(map(_spelt, islice(_values(s), _HEAD_ROWS)))) for s in sheets]
         scored = [(_header(head, expected), sheet) for sheet, head in heads if any(head)]
         require(scored, f"{path} is empty.")
         scored = [entry for entry in scored if entry[0][0]] or scored[:1]
@@ -184,7 +184,8 @@ def _excel(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
     return Sheet(str(path), headers, columns, np.arange(len(rows)) + start + 1, typed=typed)
 
 
-def _values(sheet: Any, file: IO[bytes]) -> Iterable[list[Any]]:
+def _values(sheet: Any, file: IO[bytes] | None = None) -> Iterable[list[Any]]:
+    """The rows. Given the workbook's file, formulas with no saved value are marked."""
     from openpyxl.cell.read_only import EMPTY_CELL
 
     formulas = None
@@ -193,7 +194,7 @@ def _values(sheet: Any, file: IO[bytes]) -> Iterable[list[Any]]:
         row = ["" if cell.value is None else cell.value for cell in cells]
         for place, cell in enumerate(cells):
             # Only a second reading tells a formula with no value from a styled empty cell.
-            if cell.value is None and cell is not EMPTY_CELL and cell.data_type == "n":
+            if file and cell.value is None and cell is not EMPTY_CELL and cell.data_type == "n":
                 formulas = _formulas(file, sheet.title) if formulas is None else formulas
                 row[place] = UNSAVED if (cell.row, cell.column) in formulas else ""
         yield _trimmed(row)
