@@ -58,7 +58,7 @@ def hypothesis_of(model: nn.Module, evidence: Evidence) -> Hypothesis:
         slopes = weights[:, :-1] / scaling.deviation
         weights = torch.cat([slopes, weights[:, -1:] - slopes @ scaling.mean[:, None]], dim=1)
     elif facts["hypothesis"] == "kernel":
-        features, weights = _in_rkhs(features, weights, facts)
+        features, weights = _in_rkhs(nn.Sequential(*trunk, first), weights, facts)
     return Hypothesis(features, weights, top, functions, beta, auxiliary)
 
 

@@ -4,7 +4,6 @@ A row's largest loss over its vectors is convex in the head and never above its 
 each attack adds a cutting plane, and minimising over the head needs no network.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,8 +92,8 @@ class Bank:
         gains = (moments + floor).rsqrt() - floor**-0.5
 
         def moved(u: Tensor) -> Tensor:
-            whitened = u * floor**-0.5 + (u @ self._axes.T * gains) @ self._axes
-            return heads + math.sqrt(scale) * whitened
+            whitened: Tensor = u * floor**-0.5 + (u @ self._axes.T * gains) @ self._axes
+            return heads + whitened.mul(scale**0.5)
 
         def value_and_slope(flat: np.ndarray) -> tuple[float, np.ndarray]:
             u = torch.from_numpy(flat).view_as(heads).requires_grad_()
