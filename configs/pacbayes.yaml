@@ -6,7 +6,7 @@ algorithm:
   name: pacbayes
   source:
     objective: certified
-    min_steps: 800
+    min_steps: 1600
     batch_size: 64
     learning_rate: 0.06
     ramp: 0.15

@@ -130,7 +130,7 @@ def compare_with_baselines(
     )
     if ours is not None and constant is not None and constant <= ours:
         warnings.append(
-            f"A constant predictor does at least as well as this run: its test {measure} is "
+            f"A constant predictor does at least as well: its test {measure} is "
             f"{constant:.4g} under any attack, against {ours:.4g}."
         )
     return gains, warnings

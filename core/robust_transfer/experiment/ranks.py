@@ -44,8 +44,11 @@ class Launch:
     def _store(self) -> Store:
         if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
             require("SLURM_JOB_ID" in os.environ, "Set MASTER_ADDR and MASTER_PORT for the ranks.")
-            slurm = SLURMEnvironment(auto_requeue=False)
-            os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+            # Lightning's constructor would refuse `srun --ntasks`, which works here.
+            nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_NODELIST"]
+            port = 15_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000
+            os.environ.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
+            os.environ.setdefault("MASTER_PORT", str(port))
         store: Store = next(rendezvous("env://", self.rank, self.size))[0]
         return store
 
