@@ -83,7 +83,7 @@ def wine(seed):
 
 def usps_settings():
     data = {"path": DATA / "usps", "test_size": 1000, "source": {"path": DATA / "mnist"}}
-    return config("mnist-usps", data=data, evaluation={"attacks": [{"name": "pgd", "steps": 20}]})
+    return config("mnist-usps", data=data)
 
 
 @cache

@@ -5,12 +5,13 @@ experiment: mnist-usps
 data:
   name: usps
   train_size: 100
+  augment: {shift: 1, rotate: 10}
   source: {name: mnist, crop: 20, source_size: 10000}
 threat: {name: linf, eps: 0.1, domain: [0, 1]}
 auxiliary: sources
-representation: {name: cnn, normalize: false}
+representation: {name: cnn, channels: [32, 64], features: 128, normalize: false}
 attack: {name: pgd, steps: 3}
-algorithm: {name: arerm, biased: true, target: {batch_size: 32}}
+algorithm: {name: arerm, biased: true, lam: 1, source: {min_steps: 1500}, target: {batch_size: 32}}
 baselines:
   auxiliary: {}
   scratch: {algorithm: {name: scratch, target: {batch_size: 32}}}
