@@ -33,4 +33,4 @@ baselines:
     algorithm:
       shrink: 0
       source: {objective: standard, epochs: 2}
-      target: {objective: adversarial, lam: 0.03}
+      target: {objective: standard, lam: 0.03}
