@@ -29,6 +29,9 @@ from robust_transfer.registry import discover
 T = TypeVar("T")
 FOREVER = timedelta(days=20)
 _GRACE_SECONDS = 2.0
+_last_group: list[object] = []
+"""Kept to outlive the DDP wrapper, which a traceback may hold. As a group's last owner, the wrapper
+joins gloo's threads while it holds the GIL, and they may need the GIL to drop their last work."""
 
 
 class Diverged(FloatingPointError):
@@ -202,6 +205,7 @@ def _process_group(store: Store, call: int, world: World) -> Iterator[None]:
         world_size=world.size,
         timeout=timedelta(seconds=world.timeout_seconds),
     )
+    _last_group[:] = [dist.group.WORLD]
     try:
         yield
     finally:
