@@ -46,6 +46,8 @@ def test_seeds_are_grouped_and_only_the_differing_setting_is_shown():
             ["k.scale.age", "k.scale"],
         ),
         ([{"name": "a"}], [{"name": "a"}, {"name": "b", "steps": 1}], ["k.1.name"]),
+        ([{"run": "a", "crop": None}], [], ["k.0.run", "k"]),
+        (None, {"rows": None}, ["k"]),
         ("1", 1, ["k"]),
         ([0, 1], [0, 1], []),
     ],

@@ -55,7 +55,10 @@ def identity(value: Any) -> str:
 
 
 def differing(everyone: Sequence[Settings]) -> list[str]:
-    """The keys that differ. A field that only one component has is told by the component's name."""
+    """The keys that differ. A field that only one component has is told by the component's name.
+
+    A field that is null in some runs and absent from the rest is no difference.
+    """
     keys = list({key: None for settings in everyone for key in settings})
 
     def differs(key: str) -> bool:
@@ -63,6 +66,8 @@ def differing(everyone: Sequence[Settings]) -> list[str]:
         if len({identity(settings[key]) for settings in having}) > 1:
             return True
         if len(having) == len(everyone):
+            return False
+        if having[0][key] is None and not any(other.startswith(f"{key}.") for other in keys):
             return False
         steps = key.split(".")
         names = [".".join([*steps[:end], "name"]) for end in range(1, len(steps))]
