@@ -69,6 +69,12 @@ def test_networks_are_ranked_under_attack():
     assert "sources_chosen_by" not in learner.ledger.facts
 
 
+@pytest.mark.parametrize(("keep", "warned"), [(2, False), (4, True)])
+def test_keeping_a_useless_source_is_warned_of(keep, warned):
+    learner, _ = learn(small(data=planted(), ranking={"keep": keep}, **MODELS))
+    assert any("no better than a constant" in text for text in learner.ledger.warnings) == warned
+
+
 def test_a_copy_falls_behind_a_weaker_source_that_adds_something():
     a, b, c = torch.tensor([[1.0, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]])[..., None]
     order = greedy_order([0.5, 0.49, 0.2, 0.01, -0.1], [a, 7 - 2 * a, a + b, c, b])

@@ -110,3 +110,13 @@ def chosen(job: "Job", ranking: Sequence[Ranked]) -> tuple["Job", dict[str, Any]
     unseen = settings.rows and not repeated_rows(left.tasks.train, dropped).any()
     by = "rows set aside" if unseen else "training rows"
     return left, {"ranking": table, "sources_chosen_by": by}
+
+
+def doubts_about(table: Sequence[dict[str, Any]]) -> list[str]:
+    """Warnings on the table that `chosen` made."""
+    idle = [entry["name"] for entry in table if entry["kept"] and entry["gain"] <= 0]
+    warning = (
+        f"ranking.keep kept {len(idle)} source(s) that did no better than a constant predictor, "
+        f"such as {next(iter(idle), '')!r}. Keep fewer, or give the choice more rows."
+    )
+    return [warning] if idle else []

@@ -11,7 +11,13 @@ from torch import nn
 
 from robust_transfer.contracts import Head, Task
 from robust_transfer.errors import PluginError, require
-from robust_transfer.experiment.choosing import candidates, chosen, divided_rows, settings_of
+from robust_transfer.experiment.choosing import (
+    candidates,
+    chosen,
+    divided_rows,
+    doubts_about,
+    settings_of,
+)
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.provenance import code_digest
 from robust_transfer.experiment.ranks import world_of
@@ -75,6 +81,8 @@ class Learner:
         )
         self.job, facts = chosen(job, ranking)
         self.ledger.facts.update(facts)
+        if "sources_chosen_by" in facts:
+            self.ledger.warnings += doubts_about(facts["ranking"])
         if survey is not self:
             self._pretrain()
 
