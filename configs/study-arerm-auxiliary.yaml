@@ -6,4 +6,10 @@ study:
   against: auxiliary_risk
   slope: 1/2
   towards: small
-  series: {}
+  series:
+    good: null
+    poor: null
+    good with weak penalty: null
+    poor with weak penalty: null
+    strong penalty: {}
+    weak penalty: {set: {algorithm: {lam: 0.001}}}

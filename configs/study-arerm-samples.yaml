@@ -1,4 +1,5 @@
 # Study: A-RERM's gap against n, for a good and a poor auxiliary model. Theorem 3.1 predicts 1/√n.
+# At lam 0.1 the correction is tiny, and the gap is the auxiliary model's. At 0.001 it learns.
 experiment: studies
 data: {name: synthetic, dimension: 10, features: 2, sources: 1, source_size: 200, train_size: 200,
        test_size: 100, noise: 0, margin: 0.5}
@@ -19,3 +20,5 @@ study:
   series:
     good: {set: {data: {similarity: 1}}}
     poor: {set: {data: {similarity: 0}}}
+    good with weak penalty: {set: {data: {similarity: 1}, algorithm: {lam: 0.001}}}
+    poor with weak penalty: {set: {data: {similarity: 0}, algorithm: {lam: 0.001}}}

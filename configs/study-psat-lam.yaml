@@ -3,4 +3,8 @@ extends: study-psat-samples
 study:
   vary: algorithm.lam
   values: [2.5, 5, 10, 20]
-  series: {gap without attack: null, stability without attack: null}
+  series:
+    gap without attack: null
+    stability without attack: null
+    gap with weak penalty: null
+    stability with weak penalty: null

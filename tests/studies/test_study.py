@@ -104,10 +104,11 @@ def test_run_sends_a_study_to_its_own_command(capsys, config):
 @pytest.mark.parametrize("name", STUDIES)
 def test_shipped_studies_are_valid(name):
     design = read_design(name)
-    assert not design.tracked
+    assert not design.tracked and design.series[0].claim.bound
     for series in design.series:
         job = prepare_layer(series.layers[0], design.registry)
-        assert series.claim.bound and job.config.experiment == "studies"
+        assert series.claim.bound or series.claim.slope
+        assert job.config.experiment == "studies"
 
 
 TRACKED = ["study.measure=target/train/clean_loss", "study.replicates=3", "bounds=[]"]
@@ -134,6 +135,12 @@ def test_a_study_of_a_metric_nests_its_runs_and_does_none_twice(config, store):
         assert point.bound == pytest.approx(sum(bounds) / 3)
     more = study(config, [*changes, "study.replicates=4"])
     assert more.run_id == result.run_id and len(opened.tagged({PARENT: more.run_id})) == 12
+    judged = study(config, [*changes, "study.replicates=4", "study.slope=-3"])
+    assert judged.run_id == result.run_id and len(opened.tagged({PARENT: more.run_id})) == 12
+    assert (
+        opened.get(judged.run_id).data.metrics["study/target train clean_loss/predicted_slope"]
+        == -3
+    )
 
 
 @pytest.mark.slow

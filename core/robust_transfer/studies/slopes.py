@@ -76,7 +76,10 @@ def judge(
     xs, ys = np.broadcast_arrays(np.asarray(x, np.float64), np.asarray(y, np.float64))
     slope = fit_slope(xs, ys)
     if slope is None:
-        reason = "there is no slope: each mean must be clearly above zero, and the axis must vary"
+        reason = (
+            "there is no slope: the axis must vary, and each mean's interval must lie above zero, "
+            "which often takes 10 replicates or more"
+        )
         return Judgement(None, "inconclusive", reason)
     if predicted is None:
         reason = f"the slope is {slope}, and neither study.slope nor a bound predicts one"
@@ -94,7 +97,7 @@ def judge(
         "matches": f"lies within {band}",
         "faster than the bound": f"is better than {band}",
         "contradicts": f"is worse than {band}",
-        "inconclusive": f"is neither inside nor outside {band}; more replicates would narrow it",
+        "inconclusive": f"is neither inside nor outside {band}",
     }
     return Judgement(slope, verdict, f"the slope {slope} {place[verdict]}")
 

@@ -30,6 +30,8 @@ from robust_transfer.training.digest import digest
 Samples = dict[str, list[Sample]]
 """For each series, a sample at each value."""
 _MOST_WARNINGS = 10
+_NOT_THE_RUNS = ("trainer.", "study.replicates", "study.slope", "study.tolerance", "study.towards")
+"""Settings that may change while a study keeps the runs that it has."""
 _log = logging.getLogger("robust_transfer")
 
 
@@ -143,9 +145,7 @@ def _of_runs(
         "Two series spell the same settings differently. Give them the same `set`.",
     )
     grid: Grid = replace(grids[0], points=points)
-    kept = [
-        (k, v) for k, v in _settings(design).items() if not k.startswith(("trainer.", "study.r"))
-    ]
+    kept = [(k, v) for k, v in _settings(design).items() if not k.startswith(_NOT_THE_RUNS)]
     identity, name = digest(sorted(kept))[:32], _name(design, job)
     # Which metrics a run has is known only afterwards, so one run goes ahead of the others.
     first = replace(grid, points=points[:1], warnings=())
@@ -216,7 +216,7 @@ def _publish(parent: TrackedRun, result: Study) -> Study:
     """A metric's step is its point's place on the grid."""
     result = replace(result, run_id=parent.id, link=parent.link)
     parent.set_tags({"verdict": result.verdict, "summary": result.summary})
-    parent.log_params({k: v for k, v in result.settings.items() if k != "study.replicates"})
+    parent.log_params({k: v for k, v in result.settings.items() if k not in _NOT_THE_RUNS})
     for curve in result.series:
         prefix = f"study/{curve.label.replace('/', ' ')}"
         for step, point in enumerate(curve.points):
