@@ -2,7 +2,7 @@
 
 python benchmarks/hypothesis_transfer.py [--seeds N] [arerm psat decoys wine usps timm]
 
-`timm` needs the extra `vision`, and runs only when it is named.
+`timm` needs the extra `vision`, and is left out by default without it.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,7 @@ def arerm(seed):
 
 def psat(seed):
     yield "200 labels", compare(config("psat"), seed)[0]
+    yield "lam 0.01", compare(config("psat", algorithm={"lam": 0.01}), seed)[0]
 
 
 def decoys(seed):
@@ -111,7 +113,8 @@ def timm(seed):
 def main():
     studies = {study.__name__: study for study in (arerm, psat, decoys, wine, usps, timm)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(studies)[:-1])
+    usual = [name for name in studies if name != "timm" or find_spec("timm")]
+    parser.add_argument("names", nargs="*", default=usual)
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)

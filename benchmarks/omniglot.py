@@ -1,9 +1,10 @@
 """Omniglot, 5-way 5-shot within each evaluation alphabet: accuracy over many episodes.
 
-    python benchmarks/omniglot.py [--methods LABEL ...] [--episodes N] [KEY=VALUE ...]
+    python benchmarks/omniglot.py [KEY=VALUE ...] [--methods LABEL ...] [--episodes N]
 
-Each method's source stage is trained once. To tune, add `data.held_out=6 data.targets=held_out`,
-which draws the episodes from background alphabets that are not sources.
+The zips are in `data.path`, or else under ROBUST_TRANSFER_TEST_DATA. Each method's source stage is
+trained once. To tune, add `data.held_out=6 data.targets=held_out`, which draws the episodes from
+background alphabets that are not sources.
 """
 
 import argparse
@@ -48,6 +49,19 @@ def summarise(results):
     return methods.mean(), methods.sem() * stats.t.ppf(0.975, methods.count() - 1)
 
 
+def show(title, results):
+    means, widths = summarise(results)
+    print(title, means.round(1).astype(str) + " ± " + widths.round(1).astype(str), sep="\n")
+
+
+def leads(results, label):
+    """One method's accuracy less each other's, episode by episode."""
+    table = results.set_index(["method", "alphabet", "episode"])[LEVELS]
+    others = table.index.unique("method").drop(label)
+    found = {other: table.loc[label] - table.loc[other] for other in others}
+    return pd.concat(found, names=["method"]).reset_index()
+
+
 def draw(means, widths, path):
     figure = Figure(figsize=(6.4, 2.9), layout="constrained")
     axes = figure.subplots()
@@ -68,8 +82,12 @@ def main():
     parser.add_argument("--cache", type=Path, help="a folder that keeps the source stages")
     parser.add_argument("--figure", type=Path)
     options = parser.parse_args()
-    data = Path(os.environ["ROBUST_TRANSFER_TEST_DATA"], "omniglot").resolve()
-    job = prepare("omniglot", [f"data.path={data}", *options.overrides])
+    overrides = options.overrides
+    if not any(override.startswith("data.path=") for override in overrides):
+        if not (folder := os.environ.get("ROBUST_TRANSFER_TEST_DATA")):
+            parser.error("give data.path=FOLDER, or set ROBUST_TRANSFER_TEST_DATA")
+        overrides = [f"data.path={Path(folder, 'omniglot').resolve()}", *overrides]
+    job = prepare("omniglot", overrides)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         cache = options.cache or Path(scratch)
@@ -78,10 +96,15 @@ def main():
             count = options.episodes or EPISODES[label]
             method = job if label == "prototypes" else job.baselines[label]
             rows += episodes(method, label, count, cache)
-    means, widths = summarise(pd.DataFrame(rows))
-    print(means.round(1).astype(str) + " ± " + widths.round(1).astype(str))
+    results = pd.DataFrame(rows)
+    show("All episodes", results)
+    if len(options.methods) > 1:
+        count = results.groupby("method").size().min()
+        shared = results[results["episode"] < count]
+        show(f"The {count} episodes that all methods had", shared)
+        show(f"The lead of {options.methods[0]} on them", leads(shared, options.methods[0]))
     if options.figure:
-        draw(means, widths, options.figure)
+        draw(*summarise(results), options.figure)
 
 
 if __name__ == "__main__":
