@@ -66,7 +66,6 @@ def arerm(seed):
 
 def psat(seed):
     yield "200 labels", compare(config("psat"), seed)[0]
-    yield "lam 0.01", compare(config("psat", algorithm={"lam": 0.01}), seed)[0]
 
 
 def decoys(seed):
