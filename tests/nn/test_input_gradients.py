@@ -44,3 +44,12 @@ def test_only_known_layers_meet_another_layout(last):
     with quick_input_gradients(model):
         torch.testing.assert_close(model(x), expected)
         assert model[0](x).is_contiguous() == isinstance(last, Viewing)
+
+
+def test_the_gradient_keeps_the_layout_of_the_activations():
+    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Conv2d(4, 2, 3), nn.Flatten(), nn.ReLU(True))
+    with quick_input_gradients(model):
+        hidden = model[:2](torch.rand(2, 1, 8, 8, requires_grad=True))
+        (gradient,) = torch.autograd.grad(model[2:](hidden).sum(), hidden)
+    assert gradient.stride() == hidden.stride() and not gradient.is_contiguous()
+    assert torch.equal(gradient, (hidden > 0).float()) and "forward" not in vars(model[2])

@@ -18,6 +18,13 @@ from robust_transfer.nn.graph import unknown_layers
 from robust_transfer.nn.multitask import MultiTask
 
 
+def _channels_last(x: Tensor) -> Tensor:
+    """`contiguous` would leave a single channel as it is."""
+    if x.ndim != 4:
+        return x
+    return x.movedim(1, 3).clone(memory_format=torch.contiguous_format).movedim(3, 1)
+
+
 class _Folded(torch.autograd.Function):
     """The layer with its weights held constant."""
 
@@ -25,9 +32,7 @@ class _Folded(torch.autograd.Function):
 
     @staticmethod
     def forward(layer: nn.Conv2d, reorder: bool, x: Tensor) -> Tensor:
-        if reorder and x.ndim == 4:  # `contiguous` would leave a single channel as it is
-            x = x.movedim(1, 3).clone(memory_format=torch.contiguous_format).movedim(3, 1)
-        return nn.Conv2d.forward(layer, x)
+        return nn.Conv2d.forward(layer, _channels_last(x) if reorder else x)
 
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -39,6 +44,24 @@ class _Folded(torch.autograd.Function):
         columns = layer.weight.detach().flatten(1).T.to(gradient) @ gradient.flatten(-2)
         window = (layer.kernel_size, layer.dilation, layer.padding, layer.stride)
         return None, None, functional.fold(columns, context.size, *window)
+
+
+class _Flattened(torch.autograd.Function):
+    """Its gradient has the channels last too. A ReLU's is 40 times slower between two layouts."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(layer: nn.Flatten, x: Tensor) -> Tensor:
+        return nn.Flatten.forward(layer, x).clone()  # a view could not be changed in place
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        context.shape = inputs[-1].shape
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, _channels_last(gradient.reshape(context.shape))
 
 
 def _gains(layer: nn.Module) -> bool:
@@ -65,10 +88,14 @@ def quick_input_gradients(model: nn.Module) -> Iterator[None]:
         layers = []  # unknown code may count on torch's own layer, or on its layout
     # Later convolutions are quicker with the channels last.
     reorder = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
+    forwards = {layer: partial(_Folded.apply, layer, reorder) for layer in layers}
+    for layer in model.modules() if layers and reorder else ():
+        if type(layer) is nn.Flatten and "forward" not in vars(layer):
+            forwards[layer] = partial(_Flattened.apply, layer)
     try:
-        for layer in layers:
-            vars(layer)["forward"] = partial(_Folded.apply, layer, reorder)
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
         yield
     finally:
-        for layer in layers:
+        for layer in forwards:
             vars(layer).pop("forward", None)
