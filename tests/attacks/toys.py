@@ -68,7 +68,8 @@ def network(outputs=3, linear=False, seed=0):
         middle = nn.Identity() if linear else nn.ReLU()
         model = nn.Sequential(nn.Flatten(), nn.Linear(16, 12), middle, nn.Linear(12, outputs))
     with torch.no_grad():
-        model[-1].bias -= model(inputs(200)).median(dim=0).values  # so that every class occurs
+        # Every class occurs. The centre lies between two rows, so that no row is a tie.
+        model[-1].bias -= model(inputs(200)).quantile(0.5, dim=0)
     return model
 
 
