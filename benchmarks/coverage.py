@@ -20,9 +20,9 @@ import torch
 from scipy import special, stats
 
 from robust_transfer.contracts import Fitted, Task
-from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.experiment.theory import _evaluate, _evidence
+from robust_transfer.experiment.results.theory import _evaluate, _evidence
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.randomness import stream
 from robust_transfer.training.devices import World
 from robust_transfer.training.fitter import Fitter, Ledger

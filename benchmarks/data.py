@@ -64,7 +64,7 @@ def measure(path: Path, reader: str) -> tuple[float, float, float]:
 
     import torch
 
-    from robust_transfer.experiment.screening import screen
+    from robust_transfer.experiment.prepare.screening import screen
     from robust_transfer_plugins.datasets.images import Images
     from robust_transfer_plugins.datasets.table import Table
 

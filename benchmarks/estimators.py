@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 import robust_transfer
-from robust_transfer.experiment import findings
+from robust_transfer.experiment.results import findings
 
 
 def main():

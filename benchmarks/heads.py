@@ -15,11 +15,11 @@ from torch import nn
 
 import robust_transfer
 from robust_transfer.contracts import Task
-from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import Job, prepare
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn import MultiTask
 from robust_transfer.nn.enclosed_rows import EnclosedRows, head_weights
-from robust_transfer.training.crew import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Fitter, Ledger
 
 LAM = 0.01

@@ -21,10 +21,10 @@ from scipy import stats
 
 from robust_transfer.config.layers import merge, read
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.learning import Learner
-from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.training.crew import World
+from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.running.learning import Learner
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 
 DATA = Path(os.environ.get("ROBUST_TRANSFER_TEST_DATA", "."))

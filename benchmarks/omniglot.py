@@ -19,9 +19,9 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.learning import pretrained
-from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.running.learning import pretrained
 from robust_transfer.randomness import stream
 
 LEVELS = ["clean", "attacked", "certified"]

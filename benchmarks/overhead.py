@@ -20,7 +20,7 @@ from attack_models import mnist
 from torch import Tensor, nn
 
 import robust_transfer
-from robust_transfer.experiment.learning import Learner
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer_plugins.representations.networks import CNN
 
 ROWS, HELD_OUT, BATCH, EPS, STEPS, RATE = 512, 256, 128, 0.1, 10, 0.003

@@ -4,7 +4,7 @@ import tempfile
 import time
 
 import robust_transfer
-from robust_transfer.experiment import runner
+from robust_transfer.experiment.running import runner
 from robust_transfer.reports import store_page
 from robust_transfer.tracking.store import Store
 

@@ -10,7 +10,7 @@ import time
 import torch
 
 from robust_transfer.config.layers import shipped
-from robust_transfer.studies.study import study
+from robust_transfer.studies.rates.study import study
 
 
 def number(value):

@@ -36,7 +36,7 @@ def store(tmp_path_factory):
 def no_pictures(monkeypatch):
     """For tests of many small runs, where drawing would take most of the time."""
     for name in ("findings.draw_examples", "theory.draw_bounds"):
-        monkeypatch.setattr(f"robust_transfer.experiment.{name}", lambda *arguments: None)
+        monkeypatch.setattr(f"robust_transfer.experiment.results.{name}", lambda *arguments: None)
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from robust_transfer.cli import main
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import merge
-from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.training.devices import World
 from robust_transfer.training.fitter import Ledger
 

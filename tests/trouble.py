@@ -11,7 +11,7 @@ from robust_transfer import load
 from robust_transfer.cli import main
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import merge
-from robust_transfer.studies.points import cache_of
+from robust_transfer.studies.sweeps.points import cache_of
 from robust_transfer.tracking.store import Store
 from small import small
 
@@ -107,7 +107,7 @@ def assert_close(ours, theirs):
 def start_command(*arguments, log="command.log", **environment):
     """The command line in a new process. It is forked from one that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["robust_transfer.studies.preload"])
+    context.set_forkserver_preload(["robust_transfer.studies.sweeps.preload"])
     settings = ([str(a) for a in arguments], Path(log).resolve(), {**os.environ, **environment})
     process = context.Process(target=_command, args=settings)
     process.start()

@@ -7,8 +7,8 @@ import pytest
 
 from robust_transfer.cli.calculator import calculate
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.measure import plan_of
-from robust_transfer.experiment.theory import final_bounds
+from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.results.theory import final_bounds
 from small import learn
 
 

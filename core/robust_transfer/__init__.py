@@ -3,8 +3,11 @@
 Names load on first use, so importing the package does not import torch or MLflow.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from robust_transfer.moved import MovedModules
 
 if TYPE_CHECKING:
     from robust_transfer.contracts import AttackProblem
@@ -36,6 +39,8 @@ _HOMES = {
     "load": "experiment",
     "run": "experiment",
 }
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -12,10 +12,10 @@ from torch import nn
 import robust_transfer
 from robust_transfer.contracts import Task
 from robust_transfer.errors import InputError
-from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn import MultiTask
-from robust_transfer.training.crew import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Fitter, Ledger
 from small import small
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from robust_transfer.contracts import Head, Stage, Task, Training
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.nn import MultiTask, operator_norm
 from robust_transfer.training.fitter import Fitter
 from small import learn, small

@@ -15,9 +15,9 @@ from sklearn.linear_model import LogisticRegression
 import robust_transfer
 from oracle import rows
 from robust_transfer.errors import InputError
-from robust_transfer.experiment import runner
-from robust_transfer.experiment.loading import load_folder
-from robust_transfer.experiment.saving import store_model
+from robust_transfer.experiment.reuse.loading import load_folder
+from robust_transfer.experiment.running import runner
+from robust_transfer.experiment.running.saving import store_model
 from small import learn
 from transfer import FACTORIES, GOOD, linear, on_rows, quick
 

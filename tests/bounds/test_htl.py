@@ -8,7 +8,7 @@ import torch
 from scipy import special
 
 from robust_transfer.contracts import SolverStage
-from robust_transfer.experiment.theory import bounds_in_training
+from robust_transfer.experiment.results.theory import bounds_in_training
 from small import learn
 from transfer import linear
 from with_bounds import assert_logged, bounds_of, records_of, stored_quantities

@@ -9,7 +9,7 @@ import torch
 from robust_transfer import InputError
 from robust_transfer.contracts import Stage, Training
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.experiment.theory import bounds_in_training
+from robust_transfer.experiment.results.theory import bounds_in_training
 from small import learn, small
 from with_bounds import assert_logged, bounds_of, stored_quantities
 

@@ -10,7 +10,7 @@ from robust_transfer.bounds import quantities
 from robust_transfer.bounds.records import bound_metrics, evaluate_bounds
 from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.contracts import BoundValue, Quantity
-from robust_transfer.experiment.theory import _evidence
+from robust_transfer.experiment.results.theory import _evidence
 from robust_transfer.theory.conditions import require
 from small import learn, small
 

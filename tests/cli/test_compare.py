@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import robust_transfer
-from robust_transfer.experiment.reevaluation import reevaluate
+from robust_transfer.experiment.reuse.reevaluation import reevaluate
 from robust_transfer.reports import store_page
-from robust_transfer.studies.sweep import sweep
+from robust_transfer.studies.sweeps.sweep import sweep
 from robust_transfer.tracking.store import Store
 from small import command, small
 

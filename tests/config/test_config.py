@@ -7,7 +7,7 @@ from robust_transfer import InputError
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import read, shipped
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.experiment.provenance import resolved_config
+from robust_transfer.experiment.prepare.provenance import resolved_config
 from small import small
 
 

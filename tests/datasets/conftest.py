@@ -3,7 +3,7 @@ import torch
 
 from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Dataset
-from robust_transfer.experiment.checks import check_tasks
+from robust_transfer.experiment.prepare.checks import check_tasks
 from robust_transfer.registry import discover
 
 

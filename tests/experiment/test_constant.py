@@ -5,7 +5,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error
 
 from robust_transfer.contracts import Scoring, Task
-from robust_transfer.experiment.constant import constant_metrics
+from robust_transfer.experiment.results.constant import constant_metrics
 from robust_transfer_plugins.losses.margin import Logistic
 from robust_transfer_plugins.losses.residual import Absolute, Squared
 

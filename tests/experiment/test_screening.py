@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from robust_transfer.contracts import Inputs, Task, Tasks
-from robust_transfer.experiment.screening import screen
+from robust_transfer.experiment.prepare.screening import screen
 from robust_transfer_plugins.datasets.arrays import Arrays
 from robust_transfer_plugins.datasets.digits import Digits
 from robust_transfer_plugins.datasets.synthetic import Synthetic

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.learning import Learner
-from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.experiment.theory import _evaluate, _evidence
+from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.results.theory import _evaluate, _evidence
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.training.devices import World
 from robust_transfer.training.fitter import Ledger
 

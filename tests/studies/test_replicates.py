@@ -9,16 +9,16 @@ import robust_transfer
 from robust_transfer import solvers
 from robust_transfer.config.layers import merge
 from robust_transfer.contracts import Stage, Training
-from robust_transfer.experiment.learning import Learner
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.randomness import isolated
-from robust_transfer.studies import descent
-from robust_transfer.studies.lockstep import in_lockstep
-from robust_transfer.studies.measures import MEASURES, Replicate
-from robust_transfer.studies.replicates import Sampler
-from robust_transfer.studies.together import Learned, Trainer
-from robust_transfer.training.crew import World
+from robust_transfer.studies.rates import descent
+from robust_transfer.studies.rates.batching import Learned, Trainer
+from robust_transfer.studies.rates.lockstep import in_lockstep
+from robust_transfer.studies.rates.measures import MEASURES, Replicate
+from robust_transfer.studies.rates.replicates import Sampler
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 
 BASE = {

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from robust_transfer.studies.slopes import fit_slope, judge, overall
+from robust_transfer.studies.rates.slopes import fit_slope, judge, overall
 
 X = np.array([[16.0], [32], [64], [128], [256], [512]])
 

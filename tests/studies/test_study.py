@@ -7,8 +7,8 @@ import pytest
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import shipped
 from robust_transfer.experiment.prepare import prepare_layer
-from robust_transfer.studies.design import read_design
-from robust_transfer.studies.study import study
+from robust_transfer.studies.rates.design import read_design
+from robust_transfer.studies.rates.study import study
 from robust_transfer.tracking.store import PARENT, Store
 from small import command
 
@@ -145,7 +145,7 @@ def test_a_study_of_a_metric_nests_its_runs_and_does_none_twice(config, store):
 
 @pytest.mark.slow
 def test_the_seed_of_a_failed_run_is_left_out_at_every_point(capsys, config, store, monkeypatch):
-    from robust_transfer.studies import points
+    from robust_transfer.studies.sweeps import points
 
     def execute(job, *arguments, **keywords):
         if (job.config.seed, len(job.tasks.train)) == (1, 40):

@@ -11,8 +11,8 @@ import torch
 
 import robust_transfer
 from robust_transfer.config.layers import read
-from robust_transfer.studies.grid import split_values, validate
-from robust_transfer.studies.workers import environments
+from robust_transfer.studies.sweeps.grid import split_values, validate
+from robust_transfer.studies.sweeps.workers import environments
 from robust_transfer.tracking.store import PARENT, Store
 from small import command, small, small_file
 from trouble import IN_TARGET, assert_same, forget_stages, kill, runs_of, trapped, uri_of, weights

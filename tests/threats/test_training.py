@@ -6,7 +6,7 @@ import pytest
 import robust_transfer
 from robust_transfer import InputError
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.measure import plan_of
+from robust_transfer.experiment.results.measure import plan_of
 from small import learn
 
 SLOW = pytest.mark.slow

@@ -11,7 +11,7 @@ import faulthandler
 from contextlib import suppress
 
 import torch
-from robust_transfer.training.crew import Diverged, World, _process_group
+from robust_transfer.training.distributed import Diverged, World, _process_group
 
 def diverge():
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))

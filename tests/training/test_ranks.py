@@ -13,16 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from robust_transfer.errors import Interrupted
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.learning import Learner
-from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.experiment.progress import Progress
-from robust_transfer.experiment.ranks import ranks, world_of
-from robust_transfer.experiment.runner import execute
-from robust_transfer.experiment.shards import assess_on_all
+from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.running.learning import Learner
+from robust_transfer.experiment.running.progress import Progress
+from robust_transfer.experiment.running.ranks import ranks, world_of
+from robust_transfer.experiment.running.runner import execute
+from robust_transfer.experiment.running.shards import assess_on_all
 from robust_transfer.registry import discover
 from robust_transfer.tracking.store import Store
-from robust_transfer.training.crew import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 from small import command, plugin_file, small
 from trouble import IN_SOURCE, assert_close, assert_same, kill, runs_of, trapped, uri_of, weights

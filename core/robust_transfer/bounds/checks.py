@@ -1,8 +1,8 @@
 """The theorems' conditions that only the host can check, since it sees the model and its stages."""
 
 from robust_transfer.bounds.evidence import Evidence
+from robust_transfer.bounds.independence import repeated_rows, threat_is_fixed
 from robust_transfer.bounds.quantities import Quantities
-from robust_transfer.bounds.unseen import repeated_rows, threat_is_fixed
 from robust_transfer.contracts import Condition, Stage, Training
 from robust_transfer.nn import is_affine
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from robust_transfer.bounds.checks import check_run
 from robust_transfer.bounds.evidence import Evidence
+from robust_transfer.bounds.independence import choice_of_sources
 from robust_transfer.bounds.quantities import Quantities
-from robust_transfer.bounds.unseen import choice_of_sources
 from robust_transfer.contracts import Bound, BoundValue, Quantity, RunOutline, Unavailable
 from robust_transfer.registry import Registry
 from robust_transfer.theory.conditions import ConditionViolated

@@ -7,10 +7,10 @@ from typing import Any
 from robust_transfer.bounds.records import choose_bounds
 from robust_transfer.config.convert import to_yaml
 from robust_transfer.contracts import Task
-from robust_transfer.experiment.checks import every_task
 from robust_transfer.experiment.prepare import Job
-from robust_transfer.experiment.provenance import resolved_config
-from robust_transfer.experiment.recording import describe_threat
+from robust_transfer.experiment.prepare.checks import every_task
+from robust_transfer.experiment.prepare.provenance import resolved_config
+from robust_transfer.experiment.running.recording import describe_threat
 
 _LISTED = 12
 

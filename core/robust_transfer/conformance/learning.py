@@ -24,12 +24,12 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import InputError, PluginError
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.checks import check_tasks, every_task
-from robust_transfer.experiment.learning import Learner
-from robust_transfer.experiment.measure import plan_of
 from robust_transfer.experiment.prepare import prepare_layer
-from robust_transfer.experiment.provenance import fingerprint
-from robust_transfer.experiment.theory import final_bounds
+from robust_transfer.experiment.prepare.checks import check_tasks, every_task
+from robust_transfer.experiment.prepare.provenance import fingerprint
+from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.results.theory import final_bounds
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn.graph import to_graph
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry

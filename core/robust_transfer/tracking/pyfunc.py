@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mlflow.models import Model
 
-LOADER = "robust_transfer.experiment.prediction"
+LOADER = "robust_transfer.experiment.reuse.prediction"
 
 
 def describe_as_mlflow_model(folder: Path) -> None:

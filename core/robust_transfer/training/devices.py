@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 from lightning_fabric.plugins.environments import LightningEnvironment  # type: ignore[attr-defined]
 from pytorch_lightning.strategies import DDPStrategy
 
-from robust_transfer.training.crew import World
+from robust_transfer.training.distributed import World
 
 __all__ = ["World", "run_module"]
 

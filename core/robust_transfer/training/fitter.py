@@ -17,11 +17,11 @@ from robust_transfer.nn import MultiTask, Normalize, Opaque, unknown_layers
 from robust_transfer.randomness import derive, isolated, stream
 from robust_transfer.registry import Registry
 from robust_transfer.training.checkpoints import Checkpoint, checkpoint_file
-from robust_transfer.training.crew import Unshareable, World
+from robust_transfer.training.distributed import Unshareable, World
 from robust_transfer.training.episodes import EpisodeObjective
-from robust_transfer.training.keeping import Keeper, StageCache
 from robust_transfer.training.module import StageModule, require_finite
 from robust_transfer.training.objectives import Objective
+from robust_transfer.training.stage_cache import Keeper, StageCache
 
 Observer = Callable[[str, Stage | SolverStage, int, int, Mapping[str, float]], None]
 """Hears of each finished epoch: the fit's path, its stage, the epoch, all epochs, its figures."""

@@ -21,8 +21,8 @@ from robust_transfer.randomness import isolated, stream
 from robust_transfer.training.batch_statistics import WholeBatchStatistics, has_batch_norm
 from robust_transfer.training.batches import Batches
 from robust_transfer.training.checkpoints import Checkpoint
-from robust_transfer.training.crew import Diverged, World
 from robust_transfer.training.devices import run_module
+from robust_transfer.training.distributed import Diverged, World
 from robust_transfer.training.episodes import EpisodeBatches
 from robust_transfer.training.objectives import Objective
 from robust_transfer.training.signals import held_signals

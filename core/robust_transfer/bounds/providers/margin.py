@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.bounds.evidence import Evidence
+from robust_transfer.bounds.independence import fixed_body, repeated_rows
 from robust_transfer.bounds.quantities import Provider, Quantities
-from robust_transfer.bounds.unseen import fixed_body, repeated_rows
 from robust_transfer.contracts import Quantity, Unavailable
 from robust_transfer.nn import chain, is_affine
 from robust_transfer.nn.enclosed_rows import BallImage, affine_weights, head_weights

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.bounds.evidence import Evidence
+from robust_transfer.bounds.independence import fixed_body, repeated_rows, threat_is_fixed
 from robust_transfer.bounds.quantities import Provider, Quantities
-from robust_transfer.bounds.unseen import fixed_body, repeated_rows, threat_is_fixed
 from robust_transfer.contracts import Enclosed, Quantity, Unavailable
 from robust_transfer.nn import chain, unknown_layers
 from robust_transfer.nn.enclosed_rows import EnclosedRows, head_weights

@@ -23,7 +23,7 @@ def command(
         settings.append(f"tracking.uri={json.dumps(tracking_uri, ensure_ascii=False)}")
 
     from robust_transfer.cli.summary import print_result
-    from robust_transfer.experiment.reevaluation import reevaluate
+    from robust_transfer.experiment.reuse.reevaluation import reevaluate
 
     with redirect_stdout(sys.stderr):  # a plugin's prints must not spoil the result
         result = reevaluate(run_id, settings, plugins=plugin or (), progress=True)

@@ -29,8 +29,8 @@ def command(
     plugin: Plugins = None,
 ) -> None:
     """Predict new rows as CSV, each marked provably stable or not under the run's threat."""
-    from robust_transfer.experiment.prediction import open_run
-    from robust_transfer.experiment.recording import describe_threat
+    from robust_transfer.experiment.reuse.prediction import open_run
+    from robust_transfer.experiment.running.recording import describe_threat
 
     require(file.exists(), f"There is no file {file}.")
     if output is not None:

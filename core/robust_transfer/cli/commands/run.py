@@ -42,7 +42,7 @@ def command(
     from robust_transfer.cli.preview import preview, print_preview
     from robust_transfer.cli.summary import print_result
     from robust_transfer.experiment.prepare import prepare
-    from robust_transfer.experiment.ranks import is_follower
+    from robust_transfer.experiment.running.ranks import is_follower
 
     if dry_run:
         with redirect_stdout(sys.stderr):

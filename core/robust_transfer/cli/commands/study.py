@@ -10,7 +10,7 @@ from robust_transfer.cli.commands.sweep import Jobs, Slurm, SlurmOptions
 from robust_transfer.cli.options import Json, Overrides, Plugins
 
 if TYPE_CHECKING:
-    from robust_transfer.studies.curves import Study
+    from robust_transfer.studies.rates.curves import Study
 
 
 def command(
@@ -23,8 +23,8 @@ def command(
     slurm_option: SlurmOptions = None,
 ) -> None:
     """Vary one setting over many replicates, and hold the measured rate against theory's."""
-    from robust_transfer.studies.nested import Placement
-    from robust_transfer.studies.study import study
+    from robust_transfer.studies.rates.study import study
+    from robust_transfer.studies.sweeps.nested import Placement
 
     placement = Placement(jobs, slurm, slurm_option or ())
     with redirect_stdout(sys.stderr):  # a plugin's prints must not spoil the result
@@ -44,7 +44,7 @@ def _print_study(result: "Study") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from robust_transfer.studies.curves import title_of
+    from robust_transfer.studies.rates.curves import title_of
 
     console = Console(markup=False, highlight=False, emoji=False)
     for curve in result.series:

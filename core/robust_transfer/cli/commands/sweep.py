@@ -9,7 +9,7 @@ import typer
 from robust_transfer.cli.options import Json, Plugins
 
 if TYPE_CHECKING:
-    from robust_transfer.studies.sweep import Sweep
+    from robust_transfer.studies.sweeps.sweep import Sweep
 
 Jobs = Annotated[
     int | None, typer.Option(min=1, help="Runs at once: local workers, or tasks of the array.")
@@ -36,11 +36,11 @@ def command(
 ) -> None:
     """Run a grid of settings as nested runs. Given again, it does only what is missing."""
     if jobs and jobs > 1 and not slurm:
-        from robust_transfer.studies.workers import warm_up
+        from robust_transfer.studies.sweeps.workers import warm_up
 
         warm_up()
-    from robust_transfer.studies.nested import Placement
-    from robust_transfer.studies.sweep import sweep
+    from robust_transfer.studies.sweeps.nested import Placement
+    from robust_transfer.studies.sweeps.sweep import sweep
 
     placement = Placement(jobs, slurm, slurm_option or ())
     with redirect_stdout(sys.stderr):  # a plugin's prints must not spoil the result

@@ -1,0 +1,191 @@
+"""Checks on any dataset's rows, for whatever would make a guarantee mislead.
+
+They only warn, so test rows steer nothing here. Overlap is counted over every row; the other
+checks read a bounded sample.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from robust_transfer.contracts import Task, Tasks
+from robust_transfer.experiment.prepare.screening_patterns import (
+    Array,
+    Sample,
+    clustered_share,
+    leaking_feature,
+    serial_correlation,
+)
+
+FEWEST_TEST_ROWS = 100
+_MOST_ROWS = 2000
+_MOST_VALUES = 1_000_000
+
+
+def screen(tasks: Tasks) -> Tasks:
+    """The tasks with more warnings. Those that concern the bounds are caveats or cautions too."""
+    target = _target_sample(tasks)
+    caveats = [*tasks.caveats, *_overlap(tasks)]
+    cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
+    remarks = []
+    # A dataset that has caveats of its own, as for a split by time, knows better than a guess.
+    if not tasks.caveats:
+        caveats += _dependence(tasks, target)
+        if target.sorted_by_class and len(tasks.test.shape) == 1:
+            remarks.append(
+                "The target's rows are ordered by class. That is harmless if they were sorted "
+                "after they were collected, but not if each class comes from its own period."
+            )
+    warnings = tuple(dict.fromkeys([*tasks.warnings, *caveats, *cautions, *remarks]))
+    return replace(
+        tasks, warnings=warnings, caveats=tuple(dict.fromkeys(caveats)), cautions=cautions
+    )
+
+
+def _overlap(tasks: Tasks) -> Iterator[str]:
+    test = tasks.test
+    sources = {id(task.x): task for task in tasks.sources if task.shape == test.shape}
+    others = {
+        "training": [tasks.train],
+        "validation": [tasks.validation] if tasks.validation else [],
+        "source": list(sources.values()),
+    }
+    ours = _fingerprints([test])
+    found = {use: np.isin(ours, _fingerprints(group)) for use, group in others.items() if group}
+    seen = int(np.logical_or.reduce(list(found.values())).sum())
+    if seen:
+        where = " or ".join(use for use, rows in found.items() if rows.any())
+        yield (
+            f"{seen:,} of the {len(test):,} test rows ({_percent(seen / len(test))}) also occur in "
+            f"the {where} data. If they are duplicates rather than chance, the test figures are "
+            "too hopeful: remove them (for a table, data.duplicates=drop)."
+        )
+    repeats = len(test) - len(np.unique(ours))
+    if not seen and repeats > 0.01 * len(test):
+        yield (
+            f"{repeats:,} of the {len(test):,} test rows ({_percent(repeats / len(test))}) repeat "
+            "another test row. If they are duplicates, the confidence intervals are too narrow."
+        )
+
+
+def _fingerprints(tasks: Sequence[Task]) -> Array:
+    """A 64-bit hash of each row's float32 values."""
+    width = max(1, torch.Size(tasks[0].shape).numel())
+    weights = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64)
+    step = max(1, 2**18 // width)
+    hashes = [np.empty(0, np.uint64)]
+    for task in tasks:
+        for start in range(0, len(task), step):
+            x = task.inputs(slice(start, start + step)).detach().cpu().float().reshape(-1, width)
+            bits = (x + 0.0).numpy().view(np.uint32)  # adding zero turns -0 into 0
+            # Round numbers differ only in their high bits, which the product would shift out.
+            hashes.append((bits ^ (bits >> 16)).astype(np.uint64) @ weights)
+    return np.concatenate(hashes)
+
+
+def _leaks(tasks: Tasks, target: Sample) -> Iterator[str]:
+    inputs = tasks.described_inputs
+    if len(inputs.shape) != 1:
+        return
+    samples = {"the target": target}
+    sources = [task for task in tasks.sources if task.shape == inputs.shape]
+    if sources:
+        alike = [task for task in sources if task.classes == sources[0].classes]
+        # Tasks that label the same inputs in different ways cannot be pooled.
+        samples["the sources"] = _sample(list({id(task.x): task for task in alike}.values()))
+    reported = set()
+    for whose, sample in samples.items():
+        feature, evidence = leaking_feature(sample, inputs.fixed) or (None, "")
+        if feature is not None and feature not in reported:
+            reported.add(feature)
+            yield (
+                f"The feature {_feature_name(tasks, feature)} all but equals the label in {whose} "
+                f"({evidence}). Unless it is known at the time of prediction, drop it."
+            )
+
+
+def _dependence(tasks: Tasks, target: Sample) -> Iterator[str]:
+    advice = (
+        "A random split then promises too much for later or unrelated rows. Split by time or by "
+        "group (for a table, data.time_column or data.group_column)."
+    )
+    if ordered := serial_correlation(target, pooled=len(tasks.test.shape) > 1):
+        what, correlation = ordered
+        name = what if isinstance(what, str) else f"the feature {_feature_name(tasks, what)}"
+        yield (
+            "The target's rows look ordered or clustered rather than independent: neighbouring "
+            f"rows have a correlation of {correlation:.2f} in {name}. {advice}"
+        )
+    elif share := clustered_share(target):
+        yield (
+            "The target's rows look clustered rather than independent: "
+            f"{_percent(share)} of those examined lie in small, tight clusters. {advice}"
+        )
+
+
+def _coverage(tasks: Tasks) -> Iterator[str]:
+    classes = tasks.train.classes or ()
+    for task, use, effect in (
+        (tasks.train, "training", "the model cannot learn"),
+        (tasks.test, "test", "the test figures say nothing about"),
+    ):
+        present = set(task.y.unique().tolist()) if classes else set()
+        if absent := [repr(name) for index, name in enumerate(classes) if index not in present]:
+            names = ", ".join(absent[:8]) + (", ..." if len(absent) > 8 else "")
+            one = len(absent) == 1
+            subject = f"The class {names} has" if one else f"{len(absent)} classes ({names}) have"
+            yield f"{subject} no {use} example, so {effect} {'it' if one else 'them'}."
+    if 0 < (rows := len(tasks.test)) < FEWEST_TEST_ROWS:
+        yield (
+            f"The test set is too small to say much: with {rows} rows, even no mistake at all "
+            f"leaves a true error of up to {_percent(1 - 0.025 ** (1 / rows))} at 95% confidence."
+        )
+
+
+def _target_sample(tasks: Tasks) -> Sample:
+    """The target's rows in the order of the data, where the dataset gives it."""
+    parts = {"train": tasks.train, "validation": tasks.validation, "test": tasks.test}
+    present = {use: task for use, task in parts.items() if task is not None}
+    if not all(use in tasks.positions for use in present):
+        return _sample(list(present.values()))
+    positions = torch.cat([tasks.positions[use] for use in present])
+    return _sample(list(present.values()), positions.argsort().numpy())
+
+
+def _sample(tasks: Sequence[Task], order: Array | None = None) -> Sample:
+    """Short runs of consecutive rows, spread evenly over the tasks' rows."""
+    y = torch.cat([task.y.detach().cpu() for task in tasks]).numpy()
+    order = np.arange(len(y)) if order is None else order
+    width = max(1, torch.Size(tasks[0].shape).numel())
+    most, run = min(_MOST_ROWS, max(200, _MOST_VALUES // width)), 10
+    places = np.arange(len(y))
+    if len(y) > most:
+        starts = np.linspace(0, len(y) - run, most // run).astype(np.int64)
+        places = np.unique(starts[:, None] + np.arange(run))
+    rows = order[places]
+    stride = -(-width * len(rows) // _MOST_VALUES) if len(tasks[0].shape) > 1 else 1
+    x = np.empty((len(rows), -(-width // stride)), np.float32)
+    offset = 0
+    for task in tasks:
+        inside = (rows >= offset) & (rows < offset + len(task))
+        chosen = task.inputs(torch.from_numpy(rows[inside] - offset)).detach().cpu()
+        x[inside] = chosen.float().reshape(-1, width)[:, ::stride].numpy()
+        offset += len(task)
+    classes = tasks[0].classes
+    changes = np.count_nonzero(np.diff(y[order]))
+    # Each of the parts may have been sorted on its own.
+    in_blocks = classes is not None and 0 < changes < min(len(classes) * len(tasks), len(y) / 8)
+    lopsided = classes is not None and len(y) - np.bincount(y).max() < 10
+    neighbours = np.flatnonzero(np.diff(places) == 1)
+    return Sample(x, y[rows], classes is not None, neighbours, bool(in_blocks and not lopsided))
+
+
+def _feature_name(tasks: Tasks, index: int) -> str:
+    names = tasks.described_inputs.names
+    return repr(names[index]) if names else str(index)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"

@@ -1,0 +1,101 @@
+"""From a trained model to a result: evaluation, the bracket, the constant predictor and bounds."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from robust_transfer.bounds.records import bound_metrics
+from robust_transfer.contracts import Scoring, Task
+from robust_transfer.evaluation import Plan, Report, assess
+from robust_transfer.experiment.prepare.job import Job
+from robust_transfer.experiment.results.constant import constant_metrics
+from robust_transfer.experiment.results.measure import (
+    class_recall,
+    plan_of,
+    source_metrics,
+    split_metrics,
+)
+from robust_transfer.experiment.results.outcomes import write_outcomes
+from robust_transfer.experiment.results.pictures import draw_examples
+from robust_transfer.experiment.results.result import Result
+from robust_transfer.experiment.results.theory import final_bounds
+from robust_transfer.experiment.running.learning import Learner
+from robust_transfer.experiment.running.recording import describe_threat
+
+Assessor = Callable[[nn.Module, Task, Plan], Report]
+
+
+def findings(
+    run_id: str, learner: Learner, model: nn.Module, artifacts: Path, assessor: Assessor = assess
+) -> Result:
+    """`assessor` evaluates the target's training rows, then its test rows."""
+    job, ledger, start = learner.job, learner.ledger, time.perf_counter()
+    tasks, device = job.tasks, learner.world.device
+    reports = {
+        "train": assessor(model.to(device), tasks.train, plan_of(job)),
+        "test": assessor(model.to(device), tasks.test, held_out_plan(job)),
+    }
+    metrics = split_metrics("train", reports["train"], tasks.train, model)
+    metrics |= held_out_metrics(job, reports["test"], model)
+    metrics |= source_metrics(job, ledger.fits, device)
+    write_held_out(artifacts, job, reports["test"])
+    for path, fitted in ledger.fits.items():
+        metrics[f"time/{fitted.stage.name}"] = fitted.seconds
+        if path.startswith("adapt/"):
+            metrics["target/train/objective"] = fitted.objective
+    metrics["time/evaluation"] = time.perf_counter() - start
+
+    start = time.perf_counter()
+    bounds, failures = final_bounds(learner, model.to(device), reports, artifacts)
+    metrics |= {**bound_metrics(bounds), "time/bounds": time.perf_counter() - start}
+    warnings = [*job.warnings, *ledger.warnings, *reports["test"].warnings, *failures]
+    details = {**held_out_details(job, reports["test"]), "facts": ledger.facts}
+    return Result(run_id, metrics, bounds, {}, list(dict.fromkeys(warnings)), details)
+
+
+def held_out_plan(job: Job) -> Plan:
+    return replace(plan_of(job), curve=job.config.evaluation.curve)
+
+
+def write_held_out(artifacts: Path, job: Job, report: Report) -> None:
+    threat = describe_threat(job.config.threat, job.registry)
+    draw_examples(artifacts / "examples.png", job.tasks.test, report, threat)
+    write_outcomes(artifacts / "rows.csv", job.tasks.test, report)
+
+
+def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, float]:
+    tasks, evaluation = job.tasks, job.config.evaluation
+    metrics = split_metrics("test", report, tasks.test, model)
+    if bracket := report.bracket(evaluation.delta):
+        metrics["guarantee/robust_error_lower"], metrics["guarantee/robust_error_upper"] = bracket
+    scoring = Scoring(tasks.train.kind, job.config.loss, evaluation.tolerance)
+    return metrics | constant_metrics(tasks.train, tasks.test, scoring)
+
+
+def held_out_details(job: Job, report: Report) -> dict[str, Any]:
+    tasks, name_of = job.tasks, job.registry.name_of
+    return {
+        "algorithm": name_of(job.config.algorithm),
+        "loss": name_of(job.config.loss),
+        "task": tasks.train.name,
+        "kind": tasks.train.kind,
+        "sources": len(tasks.sources),
+        "train_rows": len(tasks.train),
+        "test_rows": len(tasks.test),
+        "threat": describe_threat(job.config.threat, job.registry),
+        "delta": job.config.evaluation.delta,
+        "tolerance": job.config.evaluation.tolerance,
+        "caveats": list(tasks.caveats),
+        "notes": list(tasks.notes),
+        "attack_names": [name_of(attack) for attack in job.config.evaluation.attacks],
+        "attacks": [asdict(record) for record in report.attacks],
+        "loss_attacks": [asdict(record) for record in report.loss_attacks],
+        "certifiers": list(report.certifiers),
+        "diagnostics": list(report.diagnostics),
+        "curve": [asdict(point) for point in report.curve],
+        "recall": class_recall(report, tasks.test),
+    }

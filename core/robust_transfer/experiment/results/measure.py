@@ -1,0 +1,136 @@
+"""A model's reports, and the metrics that are read from them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.attacking import refusal
+from robust_transfer.contracts import AttackSetting, Fitted, Task
+from robust_transfer.evaluation import Plan, Report, assess
+from robust_transfer.evaluation.subject import outputs_of, placement
+from robust_transfer.experiment.prepare.job import Job
+from robust_transfer.nn import MultiTask, is_affine
+from robust_transfer.randomness import stream
+
+
+def plan_of(job: Job) -> Plan:
+    config, evaluation = job.config, job.config.evaluation
+    return Plan(
+        config.threat,
+        evaluation.attacks,
+        evaluation.certifiers,
+        job.registry,
+        config.loss,
+        evaluation.tolerance,
+        evaluation.batch_size,
+        config.seed,
+    )
+
+
+def split_metrics(split: str, report: Report, task: Task, model: nn.Module) -> dict[str, float]:
+    metrics = report.metrics()
+    if task.classes is None:
+        metrics["clean_rmse"] = _rmse(report.outputs, task)
+        if report.attacked_loss is not None:
+            device, dtype = placement(model, task.x)
+            batches = report.adversarial.split(256)
+            with torch.no_grad():
+                outputs = [outputs_of(model, x.to(device, dtype)).cpu() for x in batches]
+            metrics["attacked_rmse"] = _rmse(torch.cat(outputs), task)
+    return {f"target/{split}/{name}": value for name, value in metrics.items()}
+
+
+def _rmse(outputs: Tensor, task: Task) -> float:
+    return float((outputs[:, 0].double() - task.y).square().mean().sqrt())
+
+
+def class_recall(report: Report, task: Task) -> dict[str, dict[str, float | None]]:
+    """For each class with test rows, the share that is right: clean, attacked and certified."""
+    recall: dict[str, dict[str, float | None]] = {}
+    for index, name in enumerate(task.classes or ()):
+        if (rows := task.y == index).any():
+            right = {
+                "clean": ~report.wrong,
+                "attacked": ~report.broken,
+                "certified": report.certified,
+            }
+            recall[name] = {"rows": int(rows.sum())}
+            for level, flags in right.items():
+                computed = getattr(report, f"{level}_error") is not None
+                recall[name][level] = float(flags[rows].double().mean()) if computed else None
+    return recall
+
+
+def source_metrics(job: Job, fits: Mapping[str, Fitted], device: torch.device) -> dict[str, float]:
+    """Means over the source tasks, on a sample of each one's rows, under the training attack."""
+    models = dict(_source_models(fits))
+    budget = job.config.evaluation.source_rows
+    metrics: dict[str, float] = {}
+    for split, tasks in (("train", job.tasks.sources), ("test", job.tasks.source_tests)):
+        tasks = tuple(task for task in tasks if task.name in models and budget)
+        figures: dict[str, list[float]] = defaultdict(list)
+        for task in tasks:
+            order = torch.randperm(
+                len(task), generator=stream(job.config.seed, "sources", task.name)
+            )
+            sample, model = task.select(order[: max(1, budget // len(tasks))]), models[task.name]
+            setting = AttackSetting(job.config.threat, task.kind, is_affine(model))
+            attacks = (
+                job.config.evaluation.attacks
+                if refusal(job.config.attack, setting)
+                else [job.config.attack]
+            )
+            plan = replace(plan_of(job), attacks=attacks, seek_errors=False, tighten=False)
+            for name, value in assess(model.to(device), sample, plan).metrics().items():
+                figures[name].append(value)
+            model.cpu()
+        metrics |= {
+            f"source/{split}/{n}": fmean(v) for n, v in figures.items() if len(v) == len(tasks)
+        }
+    return metrics
+
+
+def _source_models(fits: Mapping[str, Fitted]) -> Iterator[tuple[str, nn.Module]]:
+    for path, fitted in fits.items():
+        model = fitted.stage.model
+        for index, task in enumerate(fitted.stage.tasks if path.startswith("pretrain/") else ()):
+            yield task.name, model.task_model(index) if isinstance(model, MultiTask) else model
+
+
+def compare_with_baselines(
+    job: Job, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]
+) -> tuple[dict[str, float], list[str]]:
+    """The gains over scratch, and a warning for each rival that does better under attack."""
+    gains, warnings = {}, []
+    measure = "error" if "target/test/attacked_error" in metrics else "loss"
+    for label, theirs in baselines.items():
+        other = job.baselines[label].config
+        same_rule = {
+            "error": other.evaluation.tolerance == job.config.evaluation.tolerance,
+            "loss": other.loss == job.config.loss,
+        }
+        for name in ("error", "loss"):
+            key = f"target/test/attacked_{name}"
+            if not (same_rule[name] and key in metrics and key in theirs):
+                continue
+            if label == "scratch":
+                gains[f"transfer/{name}_gain"] = theirs[key] - metrics[key]
+            if name == measure and theirs[key] < metrics[key]:
+                warnings.append(
+                    f"The baseline {label!r} beats this run: its attacked test {name} is "
+                    f"{theirs[key]:.4g} against {metrics[key]:.4g}."
+                )
+    ours, constant = (
+        metrics.get(f"target/test/attacked_{measure}"),
+        metrics.get(f"constant/test/{measure}"),
+    )
+    if ours is not None and constant is not None and constant <= ours:
+        warnings.append(
+            f"A constant predictor does at least as well: its test {measure} is "
+            f"{constant:.4g} under any attack, against {ours:.4g}."
+        )
+    return gains, warnings

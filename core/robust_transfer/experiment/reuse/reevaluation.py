@@ -1,0 +1,175 @@
+"""A run's saved model under another threat or other attacks, as a linked run."""
+
+import json
+import logging
+import re
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from robust_transfer.config.convert import Converter
+from robust_transfer.config.layers import Layer, parse_override, read, walk
+from robust_transfer.config.runtime import TrackingConfig
+from robust_transfer.config.schema import Config
+from robust_transfer.contracts import Setup
+from robust_transfer.errors import choices, require, require_format
+from robust_transfer.evaluation import assess
+from robust_transfer.experiment.prepare import Job, load_tasks
+from robust_transfer.experiment.prepare.checks import check_evaluation, every_task
+from robust_transfer.experiment.prepare.provenance import FORMAT, fingerprint
+from robust_transfer.experiment.results.findings import (
+    held_out_details,
+    held_out_metrics,
+    held_out_plan,
+    write_held_out,
+)
+from robust_transfer.experiment.results.measure import (
+    compare_with_baselines,
+    plan_of,
+    split_metrics,
+)
+from robust_transfer.experiment.results.result import Result
+from robust_transfer.experiment.reuse.loading import load_folder, recorded_registry
+from robust_transfer.experiment.running.lifecycle import ending, interruptible
+from robust_transfer.experiment.running.progress import showing
+from robust_transfer.experiment.running.ranks import check_device, world_of
+from robust_transfer.experiment.running.recording import publish, record_inputs, run_name
+from robust_transfer.experiment.running.saving import describe_evaluation
+from robust_transfer.nn import is_affine
+from robust_transfer.nn.storage import amend_description
+from robust_transfer.registry import Registry
+from robust_transfer.reports import store_page
+
+if TYPE_CHECKING:
+    from robust_transfer.tracking.store import Store
+
+_EVALUATION_KEYS = ("attacks", "certifiers", "delta", "tolerance", "curve", "batch_size")
+_CHANGEABLE = (
+    "threat",
+    *(f"evaluation.{key}" for key in _EVALUATION_KEYS),
+    "data",
+    "experiment",
+    "tracking",
+    "trainer.accelerator",
+)
+# What only training uses, or what only holds for the threat that the model was trained against.
+_UNUSED: dict[str, Any] = {
+    "bounds": [],
+    "baselines": {},
+    "trainer": {"accelerator": "auto", "devices": 1, "num_nodes": 1},
+}
+_log = logging.getLogger("robust_transfer")
+
+
+def reevaluate(
+    run_id: str,
+    overrides: Sequence[str] = (),
+    *,
+    plugins: Sequence[str | Path] = (),
+    progress: bool = False,
+) -> Result:
+    """Evaluate a run's model again on the same rows. The new run holds a copy of the model."""
+    changes = _changes(overrides)
+    own = (change for change in changes if "tracking" in change.values)
+    given = reduce(Layer.under, own, Layer()).resolved().get("tracking") or {}
+    tracking: TrackingConfig = Converter(Registry()).convert(given, TrackingConfig, "tracking")
+    from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
+
+    store = Store(tracking.uri, create=False)
+    stored = store.get(run_id)
+    run_id, tags = stored.info.run_id, stored.data.tags
+    with store.artifact(run_id, "model") as folder:
+        model = load_folder(folder, plugins)
+        job = _job(store, run_id, changes, plugins, is_affine(model))
+        # An evaluation of an evaluation is linked to the run that trained the model.
+        links = {"evaluation_of": tags.get("evaluation_of", run_id)}
+        name = tracking.run_name or f"evaluation of {run_name(job, tags.get('baseline'))}"
+        for warning in job.warnings:
+            _log.warning("%s", warning)
+        with (
+            interruptible(),
+            showing(progress) as shown,
+            ending(tracked := store.start(job.config.experiment, name, links)),
+        ):
+            record_inputs(tracked, job)
+            copy = shutil.copytree(folder, tracked.artifacts / "model")
+            amend_description(copy, describe_evaluation(job))
+            shown.show("attacking and certifying")
+            result = _measure(tracked.id, job, model, tracked.artifacts)
+            result = replace(result, details={**result.details, **links, "link": tracked.link})
+            publish(tracked, result)
+            store_page(store, tracked.id)
+    for warning in result.warnings[len(job.warnings) :]:
+        _log.warning("%s", warning)
+    return result
+
+
+def _changes(overrides: Sequence[str]) -> list[Layer]:
+    layers = [parse_override(override) for override in overrides]
+    for key, _ in (leaf for layer in layers for leaf in walk(layer.values)):
+        hint = {"attack": "Did you mean 'evaluation.attacks'?"}.get(key.partition(".")[0])
+        require(
+            any(f"{key}.".startswith(f"{allowed}.") for allowed in _CHANGEABLE),
+            f"`evaluate` cannot change {key}: it keeps the trained model and its rows. "
+            + (hint or choices("", _CHANGEABLE)),
+        )
+    return layers
+
+
+def _job(
+    store: "Store",
+    run_id: str,
+    changes: Sequence[Layer],
+    plugins: Sequence[str | Path],
+    linear: bool,
+) -> Job:
+    """The run's job with the changes, checked for evaluation only: its training need not suit."""
+    with store.artifact(run_id, "provenance.json") as file:
+        provenance: Mapping[str, Any] = json.loads(file.read_bytes())
+    require_format(provenance.get("format"), FORMAT, f"The run {run_id}")
+    with store.artifact(run_id, "config.yaml") as file:
+        values = {**read(file).values, "threat": provenance["threat"], "tracking": {}}
+    data = values["data"]
+    live = [key for key, value in data.items() if re.fullmatch(r"<\w+>", str(value))]
+    require(
+        not live or any("data" in change.values for change in changes),
+        f"The run's data came from Python ({', '.join(live)}), and a run does not store it. "
+        "Save the same arrays, and give data.path=FILE.npz.",
+    )
+    values["data"] = {key: value for key, value in data.items() if key not in live}
+    layer = reduce(Layer.under, [Layer.of(values), Layer(_UNUSED), *changes])
+    registry = recorded_registry(provenance["plugin_files"], plugins)
+    config: Config = Converter(registry, layer.folders).build(Config, layer.resolved(), "")
+    tasks = load_tasks(layer, registry)
+    require(
+        fingerprint(every_task(tasks)) == provenance["fingerprints"]["data"],
+        f"The data is not that of the run {run_id}, so its test rows may have been trained on. "
+        "If the same files have moved, give their new place, as in data.path=FILE.",
+    )
+    tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *provenance["caveats"]])))
+    if hasattr(config.threat, "for_tasks"):
+        config = replace(config, threat=config.threat.for_tasks(tasks))
+    check_device(config.trainer)
+    advice = check_evaluation(config, tasks, registry, linear)
+    warnings = tuple(dict.fromkeys([*registry.problems, *tasks.warnings, *advice]))
+    parts = (config.attack, config.loss, config.representation, config.regularizer, config.head)
+    return Job(config, layer, tasks, Setup(config.threat, *parts), registry, warnings)
+
+
+def _measure(run_id: str, job: Job, model: nn.Module, artifacts: Path) -> Result:
+    tasks, start = job.tasks, time.perf_counter()
+    model.to(world_of(job).device)
+    report = assess(model, tasks.test, held_out_plan(job))
+    metrics = split_metrics("train", assess(model, tasks.train, plan_of(job)), tasks.train, model)
+    metrics |= held_out_metrics(job, report, model)
+    write_held_out(artifacts, job, report)
+    metrics["time/evaluation"] = time.perf_counter() - start
+    warnings = [*job.warnings, *report.warnings, *compare_with_baselines(job, metrics, {})[1]]
+    details = held_out_details(job, report)
+    return Result(run_id, metrics, warnings=list(dict.fromkeys(warnings)), details=details)

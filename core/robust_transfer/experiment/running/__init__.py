@@ -1,0 +1,1 @@
+"""Carrying out a job: training, tracking, baselines and resuming."""

@@ -1,0 +1,101 @@
+"""What a run writes to the store about itself: its inputs, and then its result."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from robust_transfer.config.convert import Converter, dump, to_yaml
+from robust_transfer.contracts import Threat
+from robust_transfer.experiment.prepare.checks import every_task
+from robust_transfer.experiment.prepare.job import Job
+from robust_transfer.experiment.prepare.provenance import (
+    FORMAT,
+    as_params,
+    code_versions,
+    fingerprint,
+    resolved_config,
+)
+from robust_transfer.experiment.results.result import Result
+from robust_transfer.files import write_atomically
+from robust_transfer.registry import Registry
+
+if TYPE_CHECKING:
+    from robust_transfer.tracking.run import TrackedRun
+
+
+def describe_threat(threat: Threat, registry: Registry) -> str:
+    return (
+        threat.describe()
+        if hasattr(threat, "describe")
+        else f"the threat {registry.name_of(threat)}"
+    )
+
+
+def run_name(job: Job, label: str | None = None) -> str:
+    """MLflow's table shows no settings by default, so the name carries the main ones."""
+    config, name_of = job.config, job.registry.name_of
+    if config.tracking.run_name:
+        return f"{label} of {config.tracking.run_name}" if label else config.tracking.run_name
+    eps = getattr(config.threat, "eps", None)
+    threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
+    stages = [getattr(config.algorithm, stage, None) for stage in ("source", "target")]
+    objectives = {getattr(stage, "objective", None) for stage in stages if stage}
+    unattacked = objectives in ({"certified"}, {"standard"})
+    training = str(*objectives) if unattacked else name_of(config.attack)
+    attacks = "+".join(map(name_of, config.evaluation.attacks))
+    parts = [name_of(config.representation), training, threat, f"seed={config.seed}"]
+    parts += [f"attacks={attacks or 'none'}"] * (attacks != "auto")
+    return " ".join((label or name_of(config.algorithm), *parts))
+
+
+def record_inputs(run: "TrackedRun", job: Job) -> None:
+    """The resolved config, the data's fingerprints, and the versions of all code."""
+    config, code = resolved_config(job.config, job.layer, job.registry), code_versions(job.registry)
+    data = {"data": fingerprint(every_task(job.tasks)), "test": fingerprint([job.tasks.test])}
+    run.log_params(as_params({key: value for key, value in config.items() if key != "baselines"}))
+    run.set_tags(
+        as_params({"fingerprint": data, "version": code["packages"], "plugin": code["plugins"]})
+    )
+    run.set_tags({"format": FORMAT})
+    (run.artifacts / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    # The config's threat has the data's deviations folded in, which no override could undo.
+    converter = Converter(job.registry, job.layer.folders)
+    threat = dump(converter.convert(job.layer.resolved()["threat"], Threat, "threat"), job.registry)
+    inputs = {"fingerprints": data, "threat": threat, "caveats": job.tasks.caveats}
+    (run.artifacts / "provenance.json").write_text(
+        json.dumps({**code, **inputs}, indent=2), encoding="utf-8"
+    )
+    for owner in job.registry.owners:
+        if owner.path:
+            run.set_tags({f"plugin.{owner.name}": f"sha256:{owner.version}"})
+            (run.artifacts / "plugins").mkdir(exist_ok=True)
+            shutil.copy(owner.path, run.artifacts / "plugins")
+    run.flush()
+
+
+def publish(tracked: "TrackedRun", result: Result, bound_step: int = 0) -> None:
+    write_atomically(tracked.artifacts / "result.json", result.to_json())
+    bounds = {key: value for key, value in result.metrics.items() if key.startswith("bound/")}
+    tracked.log_metrics(bounds, bound_step)
+    tracked.log_metrics({k: value for k, value in result.metrics.items() if k not in bounds})
+    _record_evaluation(tracked, result.details)
+    if result.warnings:
+        tracked.set_tags({"warnings": "\n".join(result.warnings)})
+
+
+def _record_evaluation(run: "TrackedRun", details: Mapping[str, Any]) -> None:
+    """From a result's details: the diagnostics, each attack's tally, and the curve."""
+    names = [record["name"] for record in details["attacks"]]
+    run.set_tags({"attacks": names, "certifiers": details["certifiers"]})
+    run.set_tags({f"diagnostic.{code}": "true" for code in details["diagnostics"]})
+    for search in ("attacks", "loss_attacks"):
+        seen: Counter[str] = Counter()
+        for record in details[search]:
+            name = record["name"]
+            seen[name] += 1
+            label = name if seen[name] == 1 else f"{name}.{seen[name]}"
+            run.log_metrics({f"{search}/{label}/{k}": v for k, v in record.items() if k != "name"})
+    for step, point in enumerate(details["curve"]):
+        run.log_metrics({f"eps_curve/{k}": v for k, v in point.items() if v is not None}, step)

@@ -1,0 +1,136 @@
+"""What an unfinished run was asked to do, and has found, kept in its folder for resuming."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from robust_transfer.config.convert import dump
+from robust_transfer.config.layers import Layer, parse_override, walk
+from robust_transfer.errors import require, require_format
+from robust_transfer.experiment.prepare import Job, prepare_layer
+from robust_transfer.experiment.prepare.checks import every_task
+from robust_transfer.experiment.prepare.provenance import (
+    as_params,
+    code_versions,
+    fingerprint,
+    resolved_config,
+)
+from robust_transfer.experiment.results.result import Result
+from robust_transfer.files import write_atomically
+from robust_transfer.registry import discover
+from robust_transfer.tracking.location import redact
+from robust_transfer.training.digest import digest
+
+FORMAT = 1
+ORDER = "order.json"
+_MEASURED = "measured.json"
+_log = logging.getLogger("robust_transfer")
+
+
+def _deciding(job: Job, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings by dotted key, but for where the run computes and finds its data."""
+    config = {**config, "trainer": {"precision": job.config.trainer.precision}, "tracking": None}
+    paths = [key for key, value in vars(job.config.data).items() if isinstance(value, Path)]
+    return {k: v for k, v in as_params(config).items() if k.removeprefix("data.") not in paths}
+
+
+def _shown_settings(job: Job) -> dict[str, Any]:
+    return _deciding(job, resolved_config(job.config, job.layer, job.registry))
+
+
+def input_digests(job: Job) -> dict[str, str]:
+    """Hashes of all that decides the job's figures but code, under the names that messages use.
+
+    Values from the environment count, though no record shows them.
+    """
+    jobs = [job, *job.baselines.values()]
+    tasks = {id(each.tasks.train): each.tasks for each in jobs}.values()
+    models = (model for each in jobs for model in each.library.models)
+    parts = (part for model in models for part in (model.inputs, model.body, model.head))
+    settings = _public(_deciding(job, dump(job.config, job.registry)))
+    return {
+        "its data": digest([fingerprint(every_task(each)) for each in tasks]),
+        "an auxiliary model": digest(
+            [digest(dict(part.state_dict())) for part in parts if part is not None]
+        ),
+        "a setting from the environment": digest(json.dumps(settings, sort_keys=True)),
+    }
+
+
+def write_order(folder: Path, job: Job) -> None:
+    """A config that holds live objects is marked, since no file can stand in for those."""
+    plain = (str, int, float, list, dict, os.PathLike, type(None))
+    order = {
+        "format": FORMAT,
+        "values": _public({key: v for key, v in job.layer.values.items() if key != "tracking"}),
+        "run_name": job.config.tracking.run_name,
+        "live": [key for key, v in walk(job.layer.values) if not isinstance(v, plain)],
+        "folders": {key: str(path) for key, path in job.layer.folders.items()},
+        "plugin_files": code_versions(job.registry)["plugin_files"],
+        "settings": _shown_settings(job),
+        "inputs": input_digests(job),
+    }
+    write_atomically(folder / ORDER, json.dumps(order, default=str))
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_public(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def read_order(folder: Path, overrides: Sequence[str], plugins: Sequence[str | Path]) -> Job:
+    """The job again. It is refused unless its data, settings and plugin files are the same.
+
+    A plugin file that is given anew stands in for the recorded one of that name.
+    """
+    order, what = json.loads((folder / ORDER).read_bytes()), f"The run {folder.name}"
+    require_format(order.get("format"), FORMAT, what)
+    require(
+        not order["live"],
+        f"{what} cannot be resumed: its config holds a Python object ({', '.join(order['live'])}).",
+    )
+    given = {Path(plugin).name for plugin in plugins}
+    recorded = {Path(file["path"]): file["sha256"] for file in order["plugin_files"]}
+    registry = discover([*(path for path in recorded if path.name not in given), *plugins])
+    for owner in registry.owners:
+        if owner.path and owner.version not in recorded.values():
+            require(
+                owner.name in given,
+                f"The plugin file {owner.path} has changed since the run began. To go on with it "
+                "all the same, pass it with --plugin.",
+            )
+            _log.warning("Finished stages were trained before %s changed.", owner.name)
+    layer = Layer(order["values"], {key: Path(path) for key, path in order["folders"].items()})
+    layer = layer.under(Layer({"tracking": {"run_name": order["run_name"]}}))
+    for override in overrides:
+        layer = layer.under(parse_override(override))
+    job = prepare_layer(layer, registry)
+    now = json.loads(json.dumps(_shown_settings(job), default=str))
+    for key in {**order["settings"], **now}:
+        before, after = order["settings"].get(key), now.get(key)
+        require(before == after, f"{what} had {key}={before}, so it cannot go on with {after}.")
+    for name, found in input_digests(job).items():
+        require(
+            found == order["inputs"][name],
+            f"{what} cannot be resumed: {name} has changed since it began. Start a new run.",
+        )
+    return job
+
+
+def write_measured(folder: Path, result: Result, bound_step: int) -> None:
+    """The run's own result, so that a stop among its baselines does not cost the evaluation."""
+    write_atomically(folder / _MEASURED, json.dumps([asdict(result), bound_step], default=str))
+
+
+def read_measured(folder: Path) -> tuple[Result, int] | None:
+    if not (folder / _MEASURED).is_file():
+        return None
+    result, bound_step = json.loads((folder / _MEASURED).read_bytes())
+    return Result(**result), bound_step

@@ -1,0 +1,73 @@
+"""Modules that have moved, importable under their earlier names.
+
+Stored MLflow models name `robust_transfer.experiment.prediction` as their loader.
+"""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+MOVED = {
+    "bounds.unseen": "bounds.independence",
+    "experiment.checks": "experiment.prepare.checks",
+    "experiment.choosing": "experiment.prepare.ranking",
+    "experiment.constant": "experiment.results.constant",
+    "experiment.findings": "experiment.results.findings",
+    "experiment.learning": "experiment.running.learning",
+    "experiment.lifecycle": "experiment.running.lifecycle",
+    "experiment.loading": "experiment.reuse.loading",
+    "experiment.measure": "experiment.results.measure",
+    "experiment.orders": "experiment.running.saved_job",
+    "experiment.outcomes": "experiment.results.outcomes",
+    "experiment.pictures": "experiment.results.pictures",
+    "experiment.prediction": "experiment.reuse.prediction",
+    "experiment.progress": "experiment.running.progress",
+    "experiment.provenance": "experiment.prepare.provenance",
+    "experiment.ranks": "experiment.running.ranks",
+    "experiment.recording": "experiment.running.recording",
+    "experiment.reevaluation": "experiment.reuse.reevaluation",
+    "experiment.result": "experiment.results.result",
+    "experiment.runner": "experiment.running.runner",
+    "experiment.saving": "experiment.running.saving",
+    "experiment.screening": "experiment.prepare.screening",
+    "experiment.screening_patterns": "experiment.prepare.screening_patterns",
+    "experiment.shards": "experiment.running.shards",
+    "experiment.theory": "experiment.results.theory",
+    "studies.affine": "studies.rates.affine",
+    "studies.curves": "studies.rates.curves",
+    "studies.descent": "studies.rates.descent",
+    "studies.design": "studies.rates.design",
+    "studies.grid": "studies.sweeps.grid",
+    "studies.lockstep": "studies.rates.lockstep",
+    "studies.measures": "studies.rates.measures",
+    "studies.nested": "studies.sweeps.nested",
+    "studies.points": "studies.sweeps.points",
+    "studies.preload": "studies.sweeps.preload",
+    "studies.rate_figure": "studies.rates.figure",
+    "studies.replicates": "studies.rates.replicates",
+    "studies.slopes": "studies.rates.slopes",
+    "studies.slurm": "studies.sweeps.slurm",
+    "studies.study": "studies.rates.study",
+    "studies.sweep": "studies.sweeps.sweep",
+    "studies.together": "studies.rates.batching",
+    "studies.workers": "studies.sweeps.workers",
+    "training.crew": "training.distributed",
+    "training.keeping": "training.stage_cache",
+}
+_PREFIX = "robust_transfer."
+
+
+class MovedModules:
+    """An import hook. Python asks it only about modules that have no file."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        moved = name.startswith(_PREFIX) and name.removeprefix(_PREFIX) in MOVED
+        return ModuleSpec(name, self) if moved else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        sys.modules[name] = import_module(_PREFIX + MOVED[name.removeprefix(_PREFIX)])

@@ -1,0 +1,161 @@
+"""The `study` keys of a config, and the series that they describe."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from robust_transfer.config.convert import Converter, check_keys
+from robust_transfer.config.layers import ConfigSource, Layer, parse_override, read
+from robust_transfer.errors import choices, require
+from robust_transfer.registry import Registry, discover
+from robust_transfer.studies.rates.measures import MEASURES
+
+_UNVARIED = ("seed", "experiment", "tracking", "study")
+_MOST_REPLICATES = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """What one curve shows, and what theory says of it."""
+
+    measure: str
+    """One of `MEASURES`, or any metric of a run."""
+    against: str | None = None
+    """What the horizontal axis shows, likewise. None: the values of the varied key."""
+    bound: str | None = None
+    """A bound, or a measure that is one."""
+    slope: float | None = None
+    """The predicted exponent. None: the bound's own slope on the grid."""
+    towards: Literal["large", "small"] = "large"
+    """The end of the axis that the prediction is about."""
+    tolerance: float = 0.1
+
+    def __post_init__(self) -> None:
+        for key in ("measure", "against"):
+            name = getattr(self, key)
+            require(
+                name is None or name in MEASURES or "/" in name,
+                f"{key} must be a measure, or a run's metric such as target/test/attacked_error, "
+                f"not {name!r}. {choices(name or '', MEASURES)}",
+            )
+        require(self.slope is None or math.isfinite(self.slope), "slope must be finite.")
+        require(0 < self.tolerance < math.inf, "tolerance must be positive.")
+
+    @property
+    def quantities(self) -> list[str]:
+        """What each replicate must supply."""
+        own = self.bound if self.bound in MEASURES else None
+        return [name for name in (self.measure, self.against, own) if name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axis:
+    vary: str
+    values: tuple[str, ...]
+    replicates: int = 10
+    series: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
+    """For each label, its own keys of `Claim`, and under `set` its changes to the config."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.vary.partition(".")[0].strip() not in ("", *_UNVARIED),
+            f"vary must name a setting such as data.train_size, not {self.vary!r}.",
+        )
+        require(len(self.values) > 2, "values needs at least 3 entries, such as [20, 40, 80].")
+        require(len(set(self.values)) == len(self.values), "values has an entry twice.")
+        require(
+            2 < self.replicates <= _MOST_REPLICATES,
+            f"replicates must lie between 3 and {_MOST_REPLICATES:,}.",
+        )
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    claim: Claim
+    layers: tuple[Layer, ...]
+    """The config at each value."""
+    numbers: tuple[float, ...] | None
+    """The values, where they are the axis."""
+
+
+@dataclass(frozen=True)
+class Design:
+    axis: Axis
+    series: tuple[Series, ...]
+    layer: Layer
+    """The whole config, as the user gave it."""
+    registry: Registry
+
+    @property
+    def tracked(self) -> bool:
+        """Whether it reads the metrics of runs, so that each replicate has to be one."""
+        return self.series[0].claim.measure not in MEASURES
+
+
+def read_design(
+    config: ConfigSource, overrides: Sequence[str] = (), plugins: Sequence[str | Path] = ()
+) -> Design:
+    layer, registry = read(config, overrides), discover(plugins)
+    given, convert = layer.values.get("study"), Converter(registry).convert
+    require(
+        isinstance(given, Mapping),
+        "The config needs `study`, with at least study.vary, study.values and study.measure. "
+        "See `robust-transfer configs study-target-samples`.",
+    )
+    assert isinstance(given, Mapping)
+    of_claim, of_axis = ([f.name for f in fields(cls)] for cls in (Claim, Axis))
+    check_keys(given, [*of_axis, *of_claim], "study.")
+    axis: Axis = convert({k: v for k, v in given.items() if k in of_axis}, Axis, "study")
+    require(
+        axis.vary not in (override.partition("=")[0].strip() for override in overrides),
+        f"The study varies {axis.vary}. Give its grid as study.values=[a,b,c].",
+    )
+    base = Layer({k: v for k, v in layer.values.items() if k != "study"}, layer.folders)
+    shared = {k: v for k, v in given.items() if k in of_claim}
+    chosen = {label: own for label, own in axis.series.items() if own is not None}
+    chosen, claims, series = chosen or {"": {}}, {}, []
+    for label, own in chosen.items():
+        key = f"study.series.{label}" if label else "study"
+        check_keys(own, [*of_claim, "set"], f"{key}.")
+        claims[label] = convert(shared | {k: v for k, v in own.items() if k != "set"}, Claim, key)
+    for label, own in chosen.items():
+        key, claim = f"study.series.{label}", claims[label]
+        changed = base.under(_changes(own["set"], f"{key}.set", layer)) if own.get("set") else base
+        # Series with the same settings get the same config, and so share their replicates.
+        for other, theirs in chosen.items():
+            if theirs.get("set") == own.get("set") and claims[other].bound not in (None, *MEASURES):
+                changed = _with_bound(changed, claims[other].bound, registry)
+        layers = tuple(changed.under(parse_override(f"{axis.vary}={v}")) for v in axis.values)
+        numbers = None if claim.against else convert(axis.values, tuple[float, ...], "study.values")
+        require(
+            all(0 < number < math.inf for number in numbers or ()),
+            "study.values must be positive and finite, since the axis is logarithmic.",
+        )
+        series.append(Series(label or claim.measure, claim, layers, numbers))
+    require(
+        len({name in MEASURES for each in series for name in each.claim.quantities}) == 1,
+        f"A study reads either the metrics of runs or the measures ({', '.join(MEASURES)}), "
+        "not both.",
+    )
+    return Design(axis, tuple(series), layer, registry)
+
+
+def _changes(values: Any, key: str, layer: Layer) -> Layer:
+    require(isinstance(values, Mapping), f"{key} must be a mapping of settings.")
+    for name in values:
+        require(name not in _UNVARIED, f"{key} cannot change {name}: all series share it.")
+    folders = layer.folders.items()
+    own = {k.removeprefix(f"{key}."): v for k, v in folders if k.startswith(f"{key}.")}
+    return Layer(values, own)
+
+
+def _with_bound(layer: Layer, name: str, registry: Registry) -> Layer:
+    known = [*registry.names("bound"), *MEASURES]
+    require(name in known, f"study.bound: there is no bound {name!r}. {choices(name, known)}")
+    listed = layer.values.get("bounds", "auto") or []
+    listed = listed if isinstance(listed, list) else [listed]
+    names = [entry.get("name") if isinstance(entry, Mapping) else entry for entry in listed]
+    return layer if name in names else layer.under(Layer({"bounds": [*listed, name]}))

@@ -1,0 +1,1 @@
+"""Grids of runs, on local workers or on Slurm."""
