@@ -1,4 +1,4 @@
-"""The nine plugin hooks. Each returns `{name: dataclass}`; the fields are the config keys."""
+"""The plugin hooks. Each returns `{name: dataclass}`; the fields are the config keys."""
 
 import pluggy
 
@@ -16,6 +16,9 @@ KINDS = {
     "algorithm": "register_algorithms",
     "bound": "register_bounds",
     "dataset": "register_datasets",
+    "objective": "register_objectives",
+    "layer": "register_layers",
+    "quantity": "register_quantities",
 }
 Offer = dict[str, type] | None
 
@@ -63,3 +66,18 @@ def register_bounds() -> Offer:
 @_hookspec
 def register_datasets() -> Offer:
     """Source tasks with a target task."""
+
+
+@_hookspec
+def register_objectives() -> Offer:
+    """What a training stage minimises."""
+
+
+@_hookspec
+def register_layers() -> Offer:
+    """Rules for a module type or function, so that it can be stored and certified."""
+
+
+@_hookspec
+def register_quantities() -> Offer:
+    """Named inputs and measurements for bounds, computed from a run's model and rows."""

@@ -132,7 +132,7 @@ def _checked(kind: str, name: str, cls: Any) -> type:
     fields = {field.name for field in dataclasses.fields(cls)}
     if "name" in fields:
         raise PluginError(f"the {kind} {name!r} cannot have a field called 'name'.")
-    required = (member for member in vars(PROTOCOLS[kind]) if not member.startswith("_"))
+    required = (m for m in vars(PROTOCOLS.get(kind, object)) if not m.startswith("_"))
     if missing := [m for m in required if not hasattr(cls, m) and m not in fields]:
         raise PluginError(f"the {kind} {name!r} lacks {' and '.join(missing)}.")
     return cls

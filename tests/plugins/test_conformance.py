@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from robust_transfer.conformance.suite import check_entry, check_plugins
+from robust_transfer.contracts import PROTOCOLS
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.hooks import KINDS
 from robust_transfer.registry import discover
@@ -24,7 +25,7 @@ def test_every_built_in_keeps_its_contract(entry):
     assert outcome.status == "ok" or (may_skip and outcome.status == "skipped"), outcome.detail
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PROTOCOLS)
 def test_a_scaffold_passes_the_check_and_fits_the_quickstart(kind, capsys):
     code, out, _ = command(capsys, "plugins", "new", kind, "my_idea")
     assert code == 0

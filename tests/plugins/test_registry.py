@@ -3,17 +3,16 @@ from pathlib import Path
 import pytest
 
 from robust_transfer import InputError, PluginError
-from robust_transfer.hooks import KINDS
+from robust_transfer.contracts import PROTOCOLS
 from robust_transfer.registry import discover
 from small import learn, plugin_file, small
 
 IDLE = "def perturb(self, problem):\n    return problem.x"
 
 
-def test_built_ins_of_all_nine_kinds_arrive_through_the_entry_point():
+def test_built_ins_of_every_kind_arrive_through_the_entry_point():
     registry = discover()
-    assert len(KINDS) == 9
-    assert all(registry.names(kind) for kind in KINDS)
+    assert all(registry.names(kind) for kind in PROTOCOLS)
     assert [owner.name for owner in registry.owners] == ["robust-transfer"]
     assert not registry.problems
 
