@@ -113,7 +113,7 @@ def test_the_printed_command_resumes_unless_the_environment_changes_a_setting(
     trap = f"{END_OF_SOURCE} 0 {kill('SIGTERM')}"
     changes = ["threat.eps=${oc.env:EPS}", "baselines={}"]
     _, err, _ = stopped(capsys, monkeypatch, store, name, trap, *changes)
-    advice = shlex.split(re.search(r"if it stops: (.*)\)", err)[1])
+    _, *advice = shlex.split(re.search(r"if it stops: (.*)\)", err)[1])
     monkeypatch.setenv("EPS", "0.03")
     code, _, err = command(capsys, *advice)
     assert code == 2 and "a setting from the environment has changed" in err

@@ -15,7 +15,7 @@ from robust_transfer.tracking import claim
 from robust_transfer.tracking.journal import Journal
 from robust_transfer.tracking.location import redact
 from robust_transfer.tracking.run import timestamp
-from robust_transfer.tracking.store import Store
+from robust_transfer.tracking.store import OWNER, Store
 from services import free_port
 from small import command, small, small_file
 from trouble import (
@@ -135,7 +135,7 @@ def test_a_heartbeat_says_whether_a_run_on_another_node_lives(store, tmp_path, m
     experiment = opened.client.create_experiment(tmp_path.name)
 
     def begun(silent_seconds):
-        tags = {"heartbeat": timestamp(time.time() - silent_seconds)}
+        tags = {OWNER: "0.1.0", "heartbeat": timestamp(time.time() - silent_seconds)}
         return opened.client.create_run(experiment, tags=tags).info.run_id
 
     def status(run_id):

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.experiment import Result
+from robust_transfer.tracking.location import how_to_see
 
 _LEVELS = ("clean", "attacked", "certified")
 _MAX_CLASSES = _MAX_SOURCES = 12
@@ -48,8 +49,8 @@ def print_result(result: Result) -> None:
         console.print(_ranking(ranking))
     console.print(_bracket(result.metrics, details) + "\n")
     print_bounds(console, result.bounds)
-    console.print(f"Run {result.run_id}. To see it, start `robust-transfer ui` and open")
-    console.print(details["link"], soft_wrap=True)
+    where = how_to_see(details["link"], details.get("store"))
+    console.print(f"Run {result.run_id}. {where}", soft_wrap=True)
 
 
 def _blank_table(title: str, *extra: str, levels: Sequence[str] = _LEVELS) -> Table:

@@ -13,7 +13,7 @@ from robust_transfer.reports import curves, wording
 from robust_transfer.reports.comparison import LEVELS, Comparison, Entry, compare
 from robust_transfer.reports.records import Selection, select
 from robust_transfer.reports.worth import bound_lines
-from robust_transfer.tracking.location import REPORT, redact
+from robust_transfer.tracking.location import REPORT, command_for, redact
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
@@ -37,8 +37,9 @@ def store_page(store: "Store", run_id: str) -> None:
         RunFiles(store, run).write(REPORT, page)
     except Exception as error:
         _log.warning(
-            "The run %s has no %s (%s). Try: robust-transfer compare %s --html FILE",
-            *(run_id, REPORT, redact(repr(error))[:300], run_id),
+            "The run %s has no %s (%s). Try: %s",
+            *(run_id, REPORT, redact(repr(error))[:300]),
+            command_for(store.shown, "compare", run_id, "--html", REPORT),
         )
 
 

@@ -28,8 +28,7 @@ def preload() -> None:
 
 def probe(uri: str) -> None:
     """Connect to a database server once. MLflow would go on retrying for 100 seconds."""
-    if uri.startswith(("postgresql", "mysql", "mssql")):
-        create_engine(uri, poolclass=NullPool).connect().close()
+    create_engine(uri, poolclass=NullPool).connect().close()
 
 
 def create_database(database: Path) -> None:

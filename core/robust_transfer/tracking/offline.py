@@ -7,6 +7,8 @@ from typing import Any
 
 from mlflow import MlflowClient
 
+from robust_transfer.tracking.search import find_runs
+
 LOCAL_ID = re.compile(r"offline-[0-9a-f]{32}")
 
 
@@ -18,8 +20,7 @@ def stored_id(client: MlflowClient, run_id: str) -> str | None:
     """The store's id for a run. None if it began offline and has not arrived."""
     if not LOCAL_ID.fullmatch(run_id):
         return run_id
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    found = client.search_runs(experiments, f"tags.local_id = '{run_id}'")
+    found = find_runs(client, f"tags.local_id = '{run_id}'")
     return str(found[0].info.run_id) if found else None
 
 

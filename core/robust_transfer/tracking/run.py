@@ -66,9 +66,18 @@ class TrackedRun:
     """Making one claims the run's folder, or raises `Busy`. `end` lets it go."""
 
     def __init__(
-        self, client: MlflowClient, run_id: str, folder: Path, link: str = "", *, wait: bool = True
+        self,
+        client: MlflowClient,
+        run_id: str,
+        folder: Path,
+        link: str = "",
+        store: str = "",
+        *,
+        wait: bool = True,
     ) -> None:
         self.client, self.id, self.folder, self.link = client, run_id, folder, link
+        self.store = store
+        """The store's URI, without its secrets."""
         self.artifacts = folder / "artifacts"
         """Files put here reach the store when the run ends."""
         self.artifacts.mkdir(parents=True, exist_ok=True)

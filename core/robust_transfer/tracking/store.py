@@ -8,11 +8,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run, ViewType
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import OperationalError, SQLAlchemyError
 
@@ -30,10 +31,15 @@ from robust_transfer.tracking.run import (
     settle,
     timestamp,
 )
+from robust_transfer.tracking.search import all_experiments, find_runs
 
 SILENT_SECONDS = 600.0
 """A run whose folder is out of sight counts as killed after so long without a heartbeat."""
 PARENT = "mlflow.parentRunId"
+OWNER = "version.robust-transfer"
+"""The tag that marks a run as this program's. No run without it is ever changed."""
+_VERSION = metadata.version("robust-transfer")
+_log = logging.getLogger("robust_transfer")
 
 
 class Store:
@@ -59,18 +65,30 @@ class Store:
     def _connect(self) -> MlflowClient:
         uri, database = self.location.uri, self.location.database
         try:
-            if database is None:
+            if self.location.is_database_server:
                 probe(uri)
-            elif not database.stat().st_size:
+            elif database and not database.stat().st_size:
                 create_database(database)
+                if any(database.parent.glob("*/meta.yaml")):
+                    _log.warning(
+                        "%s holds runs in MLflow's old file format, which are left as they are "
+                        "and not read. New runs go to %s.",
+                        *(database.parent, database),
+                    )
             client = MlflowClient(uri)
             if database:
                 follow_move(database)
         except OperationalError as error:
             raise self._unreachable(error) from None
         except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError, ValueError) as error:
-            raise InputError(redact(f"Cannot use the store {uri}: {error}")) from None
+            folder = f" For a folder of that name, write ./{uri}." * Path(uri).is_dir()
+            raise InputError(redact(f"Cannot use the store {uri}: {error}{folder}")) from None
         return client
+
+    @property
+    def shown(self) -> str:
+        """The URI without its secrets."""
+        return redact(self.location.uri)
 
     @property
     def work(self) -> Path:
@@ -88,7 +106,8 @@ class Store:
     def _end_silent_runs(self) -> None:
         limit = timestamp(time.time() - SILENT_SECONDS)
         note = self._starting.read_text(encoding="utf-8") if self._starting.exists() else None
-        for run in self._search("attributes.status = 'RUNNING' and tags.heartbeat LIKE '%'"):
+        ours = f"tags.`{OWNER}` LIKE '%' and tags.heartbeat LIKE '%'"
+        for run in find_runs(self.client, f"attributes.status = 'RUNNING' and {ours}"):
             beat, host = run.data.tags["heartbeat"], run.data.tags.get("host")
             unseen = not (self.folder_of(run) / HEARTBEAT).exists()
             if unseen and (beat < limit or (beat, host) == (note, socket.gethostname())):
@@ -115,10 +134,12 @@ class Store:
                 tracked = self._tracked(run)
                 self._starting.unlink(missing_ok=True)
         except (MlflowException, InputError, ConnectionError) as error:
+            if not parent and isinstance(error, InputError):
+                raise
             if not parent:
                 raise self._unreachable(error) from None
             run_id, now = local_id(), int(time.time() * 1000)
-            tracked = TrackedRun(self.client, run_id, self.work / run_id)
+            tracked = TrackedRun(self.client, run_id, self.work / run_id, store=self.shown)
             tracked.journal.add(create={"parent": parent, "name": name, "tags": tags, "time": now})
         return tracked.begin()
 
@@ -141,11 +162,11 @@ class Store:
         return tracked.begin()
 
     def _presence(self) -> dict[str, str]:
-        return {"host": socket.gethostname(), **heartbeat()}
+        return {OWNER: _VERSION, "host": socket.gethostname(), **heartbeat()}
 
     def _tracked(self, run: Run) -> TrackedRun:
         run_id, link = run.info.run_id, self.location.link(run.info.experiment_id, run.info.run_id)
-        return TrackedRun(self.client, run_id, self.folder_of(run), link)
+        return TrackedRun(self.client, run_id, self.folder_of(run), link, self.shown)
 
     def folder_of(self, run: Run) -> Path:
         """A run that began offline keeps the folder of its local id."""
@@ -154,49 +175,33 @@ class Store:
     def tagged(self, tags: Mapping[str, str]) -> list[Run]:
         """The runs that have these tags, newest first. The values are ids or hashes."""
         try:
-            return self._search(" and ".join(f"tags.`{k}` = '{v}'" for k, v in tags.items()))
+            condition = " and ".join(f"tags.`{k}` = '{v}'" for k, v in tags.items())
+            return find_runs(self.client, condition)
         except MlflowException as error:
             raise self._unreachable(error) from None
 
     def experiments(self) -> dict[str, str]:
         """The id of each experiment, by name."""
         try:
-            return {found.name: found.experiment_id for found in self.client.search_experiments()}
+            return {found.name: found.experiment_id for found in all_experiments(self.client)}
         except MlflowException as error:
             raise self._unreachable(error) from None
 
     def in_experiment(self, experiment_id: str) -> list[Run]:
         try:
-            return self._search("", experiment_id)
+            return find_runs(self.client, "", [experiment_id])
         except MlflowException as error:
             raise self._unreachable(error) from None
 
-    def _search(self, condition: str, *only: str) -> list[Run]:
-        experiments = [*only] or [found.experiment_id for found in self.client.search_experiments()]
-        runs: list[Run] = []
-        token = None
-        while experiments:
-            page = self.client.search_runs(experiments, condition, page_token=token)
-            runs += page
-            if not (token := page.token):
-                break
-        return runs
-
     def _unreachable(self, error: BaseException) -> ConnectionError:
-        return ConnectionError(
-            f"Cannot use the store {redact(self.location.uri)}: {cause_of(error)}"
-        )
+        return ConnectionError(f"Cannot use the store {self.shown}: {cause_of(error)}")
 
     def _experiment(self, name: str) -> str:
         found = self.client.get_experiment_by_name(name)
         if found and found.lifecycle_stage == "active":
             return str(found.experiment_id)
-        if found:  # a deleted experiment keeps its name, so move it out of the way
-            self.client.restore_experiment(found.experiment_id)
-            self.client.rename_experiment(
-                found.experiment_id, f"{name} (deleted {found.experiment_id})"
-            )
-            self.client.delete_experiment(found.experiment_id)
+        if found:
+            self._rename_deleted(found)
         folder = self.location.folder / "artifacts" / hashlib.sha256(name.encode()).hexdigest()[:12]
         artifacts = None if self.location.is_server else folder.as_uri()
         if artifacts:
@@ -209,15 +214,26 @@ class Store:
                 return str(found.experiment_id)
             raise
 
+    def _rename_deleted(self, experiment: Experiment) -> None:
+        """A deleted experiment keeps its name. Free the name, if only our runs were in it."""
+        name, key = experiment.name, experiment.experiment_id
+        runs = find_runs(self.client, "", [key], ViewType.ALL)
+        require(
+            all({OWNER, "sweep"} & run.data.tags.keys() for run in runs),
+            f"The experiment {name!r} was deleted, and it holds another program's runs. Restore "
+            "it in MLflow, or choose another name with experiment=NAME.",
+        )
+        self.client.restore_experiment(key)
+        self.client.rename_experiment(key, f"{name} (deleted {key})")
+        self.client.delete_experiment(key)
+
     def get(self, run_id: str) -> Run:
         try:
             return self.client.get_run(stored_id(self.client, run_id) or run_id)
         except MlflowException as error:
             if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 raise self._unreachable(error) from None
-            raise InputError(
-                f"There is no run {run_id!r} in {redact(self.location.uri)}."
-            ) from None
+            raise InputError(f"There is no run {run_id!r} in {self.shown}.") from None
 
     @contextmanager
     def artifact(self, run_id: str, path: str) -> Iterator[Path]:

@@ -8,6 +8,7 @@ import typer
 
 from robust_transfer.cli.commands.sweep import Jobs, Slurm, SlurmOptions
 from robust_transfer.cli.options import Json, Overrides, Plugins
+from robust_transfer.tracking.location import how_to_see
 
 if TYPE_CHECKING:
     from robust_transfer.studies.rates.curves import Study
@@ -71,5 +72,5 @@ def _print_study(result: "Study") -> None:
             )
         console.print(f"\n{curve.verdict.capitalize()}: {curve.reason}.")
     console.print(f"\nVerdict: {result.verdict}.")
-    console.print(f"\nStudy {result.run_id}. To see it, start `robust-transfer ui` and open")
-    console.print(result.link, soft_wrap=True)
+    where = how_to_see(result.link, result.store or None)
+    console.print(f"\nStudy {result.run_id}. {where}", soft_wrap=True)

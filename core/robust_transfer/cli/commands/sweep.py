@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from robust_transfer.cli.options import Json, Plugins
+from robust_transfer.tracking.location import how_to_see
 
 if TYPE_CHECKING:
     from robust_transfer.studies.sweeps.sweep import Sweep
@@ -74,8 +75,8 @@ def _print_sweep(result: "Sweep") -> None:
     console.print(table)
     if warned := sum(bool(run["warnings"]) for run in result.runs):
         console.print(f"\n{warned} of {len(result.runs)} runs have warnings: --json lists them.")
-    console.print(f"\nSweep {result.run_id}. To see it, start `robust-transfer ui` and open")
-    console.print(result.link, soft_wrap=True)
+    where = how_to_see(result.link, result.store or None)
+    console.print(f"\nSweep {result.run_id}. {where}", soft_wrap=True)
 
 
 def _cell(figures: dict[str, Any] | None, share: bool) -> str:

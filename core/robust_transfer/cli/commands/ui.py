@@ -21,10 +21,10 @@ def command(
     check_port(port)
     from robust_transfer.tracking.store import Store
 
-    client = Store(tracking_uri, create=location.database is None).client
-    experiments = [e for e in client.search_experiments() if e.experiment_id != "0"]
+    found = Store(tracking_uri, create=location.database is None).experiments()
+    experiments = [(name, key) for name, key in found.items() if key != "0"]
     print(f"The UI starts in a few seconds at http://{HOST}:{port} (Ctrl-C stops it).")
-    for experiment in experiments[:10]:
-        page = f"experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
-        print(f"  {experiment.name}: http://{HOST}:{port}/#/{page}")
+    for name, key in experiments[:10]:
+        page = f"experiments/{key}/runs?workflowType=machine_learning"
+        print(f"  {name}: http://{HOST}:{port}/#/{page}")
     serve(location, port)

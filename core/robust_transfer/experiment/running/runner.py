@@ -1,7 +1,6 @@
 """One tracked run, and its baselines as nested runs."""
 
 import logging
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,7 +30,7 @@ from robust_transfer.experiment.running.saved_job import (
 from robust_transfer.experiment.running.saving import store_model
 from robust_transfer.experiment.running.shards import assess_on_all
 from robust_transfer.reports import store_page
-from robust_transfer.tracking.location import Location, redact
+from robust_transfer.tracking.location import command_for, redact
 from robust_transfer.training.distributed import Crew, World
 from robust_transfer.training.fitter import Ledger
 
@@ -89,7 +88,8 @@ def resume(
         tags, folder = stored.data.tags, store.folder_of(stored)
         require("sweep" not in tags, f"The run {run_id} is a sweep: give its command again.")
         if stored.info.status == "FINISHED":
-            return stored_result(store, run_id)
+            result = stored_result(store, run_id)
+            return replace(result, details={**result.details, "store": store.shown})
         require(
             (folder / ORDER).is_file(),
             f"The run {run_id} has no checkpoints in {store.work}. Resume it from the folder where "
@@ -148,7 +148,8 @@ def execute(
         write_order(tracked.folder, job)
         record_inputs(tracked, job)
         if not parent:
-            progress.say(f"run {tracked.id} (if it stops: {_resume_command(tracked.id, store)})")
+            again = command_for(store.shown, "run", "--resume", tracked.id)
+            progress.say(f"run {tracked.id} (if it stops: {again})")
             for note in job.tasks.notes:
                 progress.say(f"note: {note}")
         nested = _nested_runs(store, tracked.id) if earlier else {}
@@ -176,14 +177,6 @@ def execute(
         if tracked.flush():  # a store that is away would only be waited for again
             store_page(store, tracked.id)
     return result
-
-
-def _resume_command(run_id: str, store: "Store") -> str:
-    location = store.location
-    if location == Location.of(None):
-        return f"run --resume {run_id}"
-    place = redact(location.uri)
-    return f"run --resume {run_id} --tracking-uri {shlex.quote(place)}"
 
 
 def _nested_runs(store: "Store", parent: str) -> dict[str, tuple[str, str]]:
@@ -227,7 +220,8 @@ def _train_and_measure(
         progress.say(f"{prefix}reusing {path} from run {origin}")
     progress.show(f"{prefix}attacking and certifying")
     result = findings(tracked.id, learner, model, tracked.artifacts, partial(assess_on_all, world))
-    details = {**result.details, "link": tracked.link, "reused": ledger.reused}
+    details = {**result.details, "link": tracked.link, "store": tracked.store}
+    details["reused"] = ledger.reused
     return replace(result, details=details), bound_step() + bool(bound_step())
 
 

@@ -57,6 +57,7 @@ class Study:
     """The largest relative difference in outputs between a replicate and its single run."""
     run_id: str = ""
     link: str = ""
+    store: str = ""
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=2, default=str)

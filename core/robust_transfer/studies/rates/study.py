@@ -214,7 +214,7 @@ def _conclude(
 
 def _publish(parent: TrackedRun, result: Study) -> Study:
     """A metric's step is its point's place on the grid."""
-    result = replace(result, run_id=parent.id, link=parent.link)
+    result = replace(result, run_id=parent.id, link=parent.link, store=parent.store)
     parent.set_tags({"verdict": result.verdict, "summary": result.summary})
     parent.log_params({k: v for k, v in result.settings.items() if k not in _NOT_THE_RUNS})
     for curve in result.series:

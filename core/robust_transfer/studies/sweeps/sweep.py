@@ -40,6 +40,7 @@ class Sweep:
     link: str
     runs: list[dict[str, Any]]
     summary: list[Group]
+    store: str = ""
 
     @property
     def failures(self) -> list[dict[str, Any]]:
@@ -68,7 +69,8 @@ def sweep(
     identity = digest((grid.experiment, grid.run_name, sorted(kept), sorted(axes)))[:32]
     name, placement = f"sweep {' × '.join(axes)}", placement or Placement()
     with nested_runs(grid, name, identity, placement, progress=progress) as (parent, outcomes):
-        result = Sweep(parent.id, parent.link, list(map(_row, outcomes)), summarize(outcomes))
+        rows = list(map(_row, outcomes))
+        result = Sweep(parent.id, parent.link, rows, summarize(outcomes), parent.store)
         parent.set_tags({f"sweep.{key}": ",".join(values) for key, values in axes.items()})
         for group in result.summary:
             label = " ".join(f"{k} {v}" for k, v in group.settings.items()).replace("/", " over ")
