@@ -26,6 +26,12 @@ from robust_transfer.contracts.bound import (
 )
 from robust_transfer.contracts.certifier import Certifier, CertifyProblem
 from robust_transfer.contracts.data import Dataset, Inputs, Task, TaskKind, Tasks
+from robust_transfer.contracts.defaults import (
+    BaselineCandidate,
+    DefaultCandidate,
+    FromScratch,
+    Situation,
+)
 from robust_transfer.contracts.loss import Loss, LossConstants, Scoring
 from robust_transfer.contracts.threat import (
     Ball,
@@ -59,6 +65,7 @@ __all__ = [
     "AttackSetting",
     "Auxiliary",
     "Ball",
+    "BaselineCandidate",
     "Bound",
     "BoundValue",
     "Certifier",
@@ -66,11 +73,13 @@ __all__ = [
     "Condition",
     "Covered",
     "Dataset",
+    "DefaultCandidate",
     "Enclosed",
     "Enumerable",
     "Episodes",
     "Fit",
     "Fitted",
+    "FromScratch",
     "Head",
     "Inputs",
     "Loss",
@@ -85,6 +94,7 @@ __all__ = [
     "Scalable",
     "Scoring",
     "Setup",
+    "Situation",
     "SolverStage",
     "Stage",
     "Supported",

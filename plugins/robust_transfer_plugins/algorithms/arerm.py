@@ -20,7 +20,16 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Task, Threat, Training
+from robust_transfer.contracts import (
+    Auxiliary,
+    Fit,
+    Ranked,
+    Setup,
+    Situation,
+    Task,
+    Threat,
+    Training,
+)
 from robust_transfer.errors import require
 from robust_transfer.theory.rerm import theorem_3_2_regularization
 from robust_transfer.theory.rerm_complexity import lemma_a3_output_bound
@@ -131,6 +140,10 @@ class ARERM(HypothesisTransfer, Mixing):
             self.lam != "theorem" or not isinstance(self.beta, str),
             "lam: theorem needs a fixed beta, as Theorem 3.2 does.",
         )
+
+    @classmethod
+    def default_priority(cls, situation: Situation) -> float | None:
+        return 30 if situation.auxiliary else None
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
         return default_settings(models)
@@ -263,6 +276,11 @@ class AuxiliaryAlone(Mixing):
 
     def __post_init__(self) -> None:
         self.check_settings()
+
+    @classmethod
+    def as_baselines(cls, situation: Situation, setup: Setup) -> dict[str, Any]:
+        usable = setup.auxiliary and all(model.head is not None for model in setup.auxiliary)
+        return {"auxiliary": {}} if usable else {}
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
         return default_settings(models)

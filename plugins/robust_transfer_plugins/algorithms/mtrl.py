@@ -8,7 +8,16 @@ from typing import Any, Literal
 
 from torch import nn
 
-from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Task, Threat, Training
+from robust_transfer.contracts import (
+    Auxiliary,
+    Fit,
+    Ranked,
+    Setup,
+    Situation,
+    Task,
+    Threat,
+    Training,
+)
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
 from robust_transfer_plugins.algorithms.heads.learners import (
@@ -72,6 +81,10 @@ class MTRL:
             all(0 <= lam < math.inf for lam in self.lam_grid),
             "Each entry of lam_grid must be finite and not negative.",
         )
+
+    @classmethod
+    def default_priority(cls, situation: Situation) -> float | None:
+        return 10 if situation.sources and not situation.auxiliary else None
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
         """On interval bounds alone, the default network tends to collapse to a constant."""
@@ -147,6 +160,12 @@ class Scratch:
     """Train the representation and the head on the target's rows alone."""
 
     target: Training = _NETWORK
+
+    from_scratch = True
+
+    @classmethod
+    def default_priority(cls, situation: Situation) -> float | None:
+        return None if situation.sources or situation.auxiliary else 0
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> None:
         """Nothing is transferred."""

@@ -1,9 +1,8 @@
 """From a config to a checked job. Every mistake that can be found before training is found here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from robust_transfer.auxiliary import Library, gather
 from robust_transfer.config.auxiliary import AuxiliaryConfig
@@ -11,12 +10,21 @@ from robust_transfer.config.convert import Converter, check_keys
 from robust_transfer.config.layers import ConfigSource, Layer, read
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Algorithm, Dataset, Setup, Tasks, Threat
+from robust_transfer.contracts import Dataset, Setup, Situation, Tasks, Threat
 from robust_transfer.errors import InputError, require
+from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
 from robust_transfer.experiment.prepare.checks import check_job, check_tasks
+from robust_transfer.experiment.prepare.defaults import (
+    algorithms,
+    default_algorithms,
+    known_keys,
+    name_in,
+    with_defaults,
+    without_blanks,
+)
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import fingerprint
-from robust_transfer.experiment.prepare.ranking import check_ranking, settings_of
+from robust_transfer.experiment.prepare.ranking import check_ranking
 from robust_transfer.experiment.prepare.screening import screen
 from robust_transfer.experiment.reuse.loading import stored_model
 from robust_transfer.randomness import isolated, stream
@@ -30,11 +38,31 @@ def prepare(
 
 
 def prepare_layer(layer: Layer, registry: Registry) -> Job:
-    job = _job(layer, registry, load_tasks(layer, registry))
-    baselines = {
-        label: _baseline(job, label, changes) for label, changes in _baseline_layers(job).items()
-    }
-    return replace(job, baselines=baselines)
+    return prepare_tasks(layer, registry, load_tasks(layer, registry))
+
+
+def prepare_tasks(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
+    """The job for tasks that are already loaded.
+
+    A config that names no algorithm gets the most suitable one that accepts all of its settings.
+    """
+    library = _library(layer, registry, tasks)
+    situation, settings = _situation(layer, registry, tasks, library), layer.values.get("algorithm")
+
+    def with_baselines(algorithm_name: str | None) -> Job:
+        job = _job(layer, registry, tasks, library, algorithm_name)
+        changes = baseline_changes(job, situation)
+        return replace(job, baselines={k: _baseline(job, k, v) for k, v in changes.items()})
+
+    refusals = []
+    for entry in default_algorithms(situation, registry) if name_in(settings) is None else ():
+        try:
+            return with_baselines(entry.name)
+        except InputError as error:
+            refusals.append((len(list(known_keys(settings, entry.cls))), error))
+    if refusals:  # that of the algorithm that the settings were most likely meant for
+        raise max(reversed(refusals), key=lambda refusal: refusal[0])[1]
+    return with_baselines(None)
 
 
 def load_tasks(layer: Layer, registry: Registry) -> Tasks:
@@ -57,18 +85,6 @@ def load_tasks(layer: Layer, registry: Registry) -> Tasks:
     return screen(tasks)
 
 
-def _defaults(tasks: Tasks, threat: Threat, library: Library) -> dict[str, Any]:
-    """The components that suit the data."""
-    return {
-        "representation": "cnn" if len(tasks.train.shape) == 3 else "mlp",
-        "loss": "squared" if tasks.train.kind == "regression" else "logistic",
-        "regularizer": "l2",
-        "algorithm": "arerm" if library.models else "mtrl" if tasks.sources else "scratch",
-        "attack": getattr(threat, "training_attack", "pgd"),
-        "evaluation": {"attacks": ["auto"], "certifiers": ["auto"]},
-    }
-
-
 def _library(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
     values, convert = layer.resolved(), Converter(registry, layer.folders).convert
     if values.get("auxiliary") in (None, {}):
@@ -82,30 +98,29 @@ def _library(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
     )
 
 
-def _job(layer: Layer, registry: Registry, tasks: Tasks, library: Library | None = None) -> Job:
-    converter = Converter(registry, layer.folders)
-    threat = converter.convert(layer.resolved()["threat"], Threat, "threat")
-    library = library or _library(layer, registry, tasks)
-    tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *library.caveats])))
-    given = Layer(
-        {
-            key: value
-            for key, value in layer.values.items()
-            if value not in (None, {}) or key == "baselines"
-        }
+def _situation(layer: Layer, registry: Registry, tasks: Tasks, library: Library) -> Situation:
+    convert = Converter(registry, layer.folders).convert
+    threat = convert(layer.resolved()["threat"], Threat, "threat")
+    given = frozenset(without_blanks(layer).values)
+    inputs = tasks.described_inputs
+    return Situation(tasks.sources, tasks.train, inputs, threat, library.models, given)
+
+
+def _job(
+    layer: Layer,
+    registry: Registry,
+    tasks: Tasks,
+    library: Library,
+    algorithm_name: str | None = None,
+) -> Job:
+    converter, situation = (
+        Converter(registry, layer.folders),
+        _situation(layer, registry, tasks, library),
     )
-    defaults = _defaults(tasks, threat, library)
-    chosen = Layer(defaults).under(given).resolved()["algorithm"]
-    algorithm = converter.convert(chosen, Algorithm, "algorithm")
-    if hasattr(algorithm, "defaults"):
-        preferred = algorithm.defaults(tasks.train, threat, library.models)
-        if "representation" in given.values:  # the attack was chosen for the other representation
-            preferred.pop("attack", None)
-        own = preferred.pop("algorithm", {})  # and these for the usual kind of representation
-        if own and _name(given.values.get("representation")) in (None, defaults["representation"]):
-            defaults["algorithm"] = {"name": registry.name_of(algorithm), **own}
-        defaults |= preferred
-    config: Config = converter.build(Config, Layer(defaults).under(given).resolved(), "")
+    tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *library.caveats])))
+    settings = with_defaults(layer, situation, converter, algorithm_name)
+    config: Config = converter.build(Config, settings.resolved(), "")
+    algorithm, threat = config.algorithm, config.threat
     if hasattr(threat, "for_tasks"):
         config = replace(config, threat=threat.for_tasks(tasks))
     bind = getattr(config.representation, "for_auxiliary", None)
@@ -124,7 +139,7 @@ def _job(layer: Layer, registry: Registry, tasks: Tasks, library: Library | None
     if library.models and not (bind or getattr(algorithm, "uses_auxiliary", False)):
         warnings.append(
             f"The algorithm {registry.name_of(algorithm)!r} does not use the auxiliary models. "
-            "Use arerm, psat or finetune, or else representation=pretrained."
+            f"Use {_users_of_auxiliary(registry)}, or a representation that is built from them."
         )
     warnings += check_job(config, setup, tasks, registry)
     unique = tuple(dict.fromkeys(warnings))
@@ -133,67 +148,14 @@ def _job(layer: Layer, registry: Registry, tasks: Tasks, library: Library | None
     return job
 
 
-def _name(component: Any) -> Any:
-    return component.get("name") if isinstance(component, Mapping) else component
-
-
-def _baseline_layers(job: Job) -> dict[str, Layer]:
-    """The user's baselines, each on top of the algorithm's own of that label; else the latter."""
-    algorithm, chosen = job.config.algorithm, job.config.baselines
-    offered = (
-        algorithm.baselines(job.tasks.sources, job.setup) if hasattr(algorithm, "baselines") else {}
-    )
-    models = job.setup.auxiliary
-    usable = models and all(model.head is not None for model in models)
-    if usable and job.registry.name_of(algorithm) != "auxiliary":
-        offered = {"auxiliary": {"algorithm": "auxiliary"}, **offered}
-    if chosen is None:
-        chosen = {label: {} for label in offered}
-    layers = {}
-    for label, changes in chosen.items():
-        if changes is not None:
-            prefix = f"baselines.{label}."
-            folders = {
-                k.removeprefix(prefix): v
-                for k, v in job.layer.folders.items()
-                if k.startswith(prefix)
-            }
-            offer = offered.get(label, {})
-            if _name(changes.get("algorithm")) not in (None, _name(offer.get("algorithm"))):
-                # The offer's other settings were chosen for its own algorithm.
-                offer = {key: value for key, value in offer.items() if key == "auxiliary"}
-            layer = Layer.of(offer)
-            layers[label] = layer.under(Layer(changes, folders)) if changes else layer
-            require(layers[label].values, f"baselines.{label} changes nothing.")
-    return layers
-
-
-def _inherited(job: Job, changes: Layer) -> Layer:
-    """The run's settings, with the names of the components that a baseline changes spelt out."""
-    own = dict(job.layer.values)
-    ranking, algorithm = settings_of(job), job.registry.name_of(job.config.algorithm)
-    alike = _name(changes.values.get("algorithm")) in (None, algorithm)
-    if not (ranking and ranking.keep and alike) or {"auxiliary", "data"} & changes.values.keys():
-        own.pop("ranking", None)
-    if _name(changes.values.get("algorithm")) == "scratch":  # it must start from nothing
-        own.pop("auxiliary", None)
-        if hasattr(job.config.representation, "for_auxiliary"):
-            own.pop("representation", None)
-    names = {
-        key: job.registry.name_of(getattr(job.config, key))
-        for key in ("representation", "loss", "regularizer", "algorithm", "attack")
-        if key == "algorithm" or key in changes.values
-    }
-    given = {key: value for key, value in own.items() if value not in (None, {})}
-    return Layer(names).under(Layer(given, job.layer.folders))
+def _users_of_auxiliary(registry: Registry) -> str:
+    entries = algorithms(registry)
+    return ", ".join(e.name for e in entries if getattr(e.cls, "uses_auxiliary", False))
 
 
 def _baseline(job: Job, label: str, changes: Layer) -> Job:
     try:
-        for key in ("threat", "seed", "baselines", "tracking", "experiment"):
-            require(key not in changes.values, f"it must share the run's `{key}` to be comparable.")
-        layer, tasks = _inherited(job, changes).under(changes), job.tasks
-        layer = layer.under(Layer({"baselines": {}}))
+        layer, tasks = baseline_settings(job, changes), job.tasks
         if "data" in changes.values:
             tasks = load_tasks(layer, job.registry)
             require(
@@ -202,7 +164,8 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
                 "its `data` changes the target's rows, so it is not comparable.",
             )
         same = "auxiliary" in layer.values and not {"auxiliary", "data"} & changes.values.keys()
-        return _job(layer, job.registry, tasks, job.library if same else None)
+        library = job.library if same else _library(layer, job.registry, tasks)
+        return _job(layer, job.registry, tasks, library)
     except InputError as error:
         raise type(error)(
             f"baselines.{label}: {error} To go without this baseline, set baselines.{label}=null."

@@ -13,6 +13,7 @@ from robust_transfer.config.layers import Layer, parse_override, walk
 from robust_transfer.errors import require, require_format
 from robust_transfer.experiment.prepare import Job, prepare_layer
 from robust_transfer.experiment.prepare.checks import every_task
+from robust_transfer.experiment.prepare.defaults import name_in
 from robust_transfer.experiment.prepare.provenance import (
     as_params,
     code_versions,
@@ -108,6 +109,8 @@ def read_order(folder: Path, overrides: Sequence[str], plugins: Sequence[str | P
             )
             _log.warning("Finished stages were trained before %s changed.", owner.name)
     layer = Layer(order["values"], {key: Path(path) for key, path in order["folders"].items()})
+    if name_in(layer.values.get("algorithm")) is None:  # the default may have changed since
+        layer = layer.under(Layer({"algorithm": {"name": order["settings"]["algorithm.name"]}}))
     layer = layer.under(Layer({"tracking": {"run_name": order["run_name"]}}))
     for override in overrides:
         layer = layer.under(parse_override(override))
