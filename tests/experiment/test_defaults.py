@@ -1,10 +1,10 @@
 """Which algorithm and which baselines a config gets without naming them."""
 
 import pytest
-from small import plugin_file, small
 
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
+from small import plugin_file, small
 
 EAGER = """
 width: int = 1
