@@ -8,10 +8,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter import set_eval
+from robust_transfer.adapter.snapshot import Snapshot
+from robust_transfer.adapter.snapshot import unchanged as unchanged
 from robust_transfer.contracts import Attack, AttackProblem, AttackSetting, Scoring, Threat
+from robust_transfer.contracts.abilities import (
+    AdvisingAttack,
+    FittableAttack,
+    SelectiveAttack,
+    SelectiveCertifier,
+)
 from robust_transfer.errors import InputError, PluginError
 from robust_transfer.nn.input_gradients import quick_input_gradients
 from robust_transfer.randomness import isolated
+
+Forward = Callable[[Tensor, Tensor], Tensor]
+"""From candidates, and the index of the row that each one stands for, to the model's outputs."""
 
 
 @dataclass
@@ -25,10 +37,11 @@ class Queries:
 @contextmanager
 def at_rest(model: nn.Module) -> Iterator[None]:
     """Evaluation mode with no parameter gradients. Every mode and flag is put back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
+    # A frozen TorchScript module has no mode.
+    modes = [(module, getattr(module, "training", False)) for module in model.modules()]
     flags = [(p, p.requires_grad, p.grad) for p in model.parameters()]
     try:
-        model.eval()
+        set_eval(model)
         for parameter, _, _ in flags:
             parameter.requires_grad = False
         yield
@@ -39,32 +52,12 @@ def at_rest(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad, parameter.grad = flag, gradient
 
 
-@contextmanager
-def unchanged(model: nn.Module, culprit: str) -> Iterator[None]:
-    """Undo any change to the model's weights or buffers, and refuse the plugin that made it."""
-    before = {name: t.detach().clone() for name, t in _tensors(model)}
-    try:
-        yield
-    finally:
-        changed = [(name, t) for name, t in _tensors(model) if not _same(t, before.get(name, t))]
-        for name, tensor in changed:
-            tensor.data = before[name]
-    if changed:
-        raise PluginError(f"{culprit} changed the model ({changed[0][0]}).")
-
-
-def _tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    return [*model.named_parameters(), *model.named_buffers()]
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or (a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True))
-
-
 def refusal(plugin: object, *arguments: object) -> str | None:
-    """Why the plugin's optional `supports` turns these arguments down, or None if it accepts."""
-    verdict = plugin.supports(*arguments) if hasattr(plugin, "supports") else True
-    if isinstance(verdict, str):
+    """Why an attack's or a certifier's `supports` turns these arguments down, or None."""
+    if not isinstance(plugin, SelectiveAttack | SelectiveCertifier):
+        return None
+    supports: Callable[..., bool | str] = plugin.supports
+    if isinstance(verdict := supports(*arguments), str):
         return verdict
     return None if verdict else "it does not support this threat, task or model"
 
@@ -73,7 +66,7 @@ def check_attack(attack: Attack, name: str, setting: AttackSetting) -> list[str]
     """Refuse an attack that cannot work in this setting; else return its warnings."""
     if reason := refusal(attack, setting):
         raise InputError(f"The attack {name!r} cannot be used here: {reason}.")
-    advice = attack.advice(setting) if hasattr(attack, "advice") else ()
+    advice = attack.advice(setting) if isinstance(attack, AdvisingAttack) else ()
     return [f"The attack {name!r}: {line}" for line in advice]
 
 
@@ -82,7 +75,7 @@ def perturb(
     name: str,
     *,
     model: nn.Module,
-    forward: Callable[[Tensor, Tensor], Tensor],
+    forward: Forward,
     x: Tensor,
     y: Tensor,
     threat: Threat,
@@ -91,54 +84,121 @@ def perturb(
     queries: Queries | None = None,
     incumbent: Tensor | None = None,
     batch_size: int | None = None,
+    fitted: bool = False,
 ) -> Tensor:
     """The attack's answer for each row, detached and checked.
 
-    `forward(candidates, rows)` gives the model's outputs, where `rows` index into `x`.
+    An attack that learns from training rows is first fitted on `x`, unless it is `fitted` already.
+    All the checks together wait for the device once.
     """
-    culprit, tally = f"The attack {name!r}", queries or Queries()
-
-    def counted(candidates: Tensor, rows: Tensor) -> Tensor:
-        if len(candidates) != len(rows):
-            raise PluginError(
-                f"{culprit} passed {len(candidates)} inputs to a problem of {len(rows)} rows. "
-                "Use problem.select(rows) to work on some of them."
+    culprit = f"The attack {name!r}"
+    snapshot = Snapshot(model, culprit)
+    try:
+        with _guarded(model, name, generator):
+            rows = _Rows(culprit, forward, x, y, threat, scoring, generator, queries, batch_size)
+            if not fitted and isinstance(attack, FittableAttack):
+                attack = _fit(attack, rows)
+            found = attack.perturb(rows.problem(incumbent))
+        if not isinstance(found, Tensor) or found.shape != x.shape:
+            got = (
+                f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
             )
-        tally.forward += len(rows)
-        tally.gradient += len(rows) * (candidates.requires_grad and torch.is_grad_enabled())
-        return forward(candidates, rows)
+            raise PluginError(
+                f"{culprit} must return a tensor of shape {tuple(x.shape)}, not {got}."
+            )
+        found = found.detach().to(x)
+        finite = (found * 0).sum() == 0  # quicker than isfinite, and it cannot overflow
+        inside = threat.contains(x, found)
+    except BaseException:
+        snapshot.restore()
+        raise
+    changed = snapshot.differs(x.device)
+    if finite & inside.all() & ~changed:
+        return found
+    if changed:
+        raise snapshot.restore()
+    if not finite:
+        raise PluginError(f"{culprit} returned values that are not finite (NaN or infinity).")
+    raise PluginError(f"{culprit} left the threat set on {int((~inside).sum())} of {len(x)} rows.")
 
+
+def fit_attack(
+    attack: FittableAttack,
+    name: str,
+    *,
+    model: nn.Module,
+    forward: Forward,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    scoring: Scoring,
+    generator: torch.Generator,
+    queries: Queries,
+    batch_size: int,
+) -> Attack:
+    """What the attack learns from these training rows, under the same guard as `perturb`."""
+    culprit = f"The attack {name!r}"
+    with unchanged(model, culprit), _guarded(model, name, generator):
+        rows = _Rows(culprit, forward, x, y, threat, scoring, generator, queries, batch_size)
+        return _fit(attack, rows)
+
+
+@contextmanager
+def _guarded(model: nn.Module, name: str, generator: torch.Generator) -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         isolated(generator.initial_seed(), name),
         at_rest(model),
-        unchanged(model, culprit),
         quick_input_gradients(model),
     ):
-        rows = torch.arange(len(x), device=x.device)
-        problem = AttackProblem(
-            x.detach().clone(),
-            y.clone(),
-            copy.copy(threat),  # the result is checked against the original
-            generator,
-            scoring,
-            counted,
-            rows,
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    """The host's own side of a problem. The attack gets copies, and its queries are counted."""
+
+    culprit: str
+    forward: Forward
+    x: Tensor
+    y: Tensor
+    threat: Threat
+    scoring: Scoring
+    generator: torch.Generator
+    queries: Queries | None
+    batch_size: int | None
+
+    def problem(self, incumbent: Tensor | None = None) -> AttackProblem:
+        return AttackProblem(
+            self.x.detach().clone(),
+            self.y.clone(),
+            copy.copy(self.threat),
+            self.generator,
+            self.scoring,
+            self._counted,
+            torch.arange(len(self.x), device=self.x.device),
             incumbent,
-            batch_size,
+            self.batch_size,
         )
-        found = attack.perturb(problem)
-    return _checked(found, x, threat, culprit)
+
+    def _counted(self, candidates: Tensor, rows: Tensor) -> Tensor:
+        if len(candidates) != len(rows):
+            raise PluginError(
+                f"{self.culprit} passed {len(candidates)} inputs to a problem of {len(rows)} rows. "
+                "Use problem.select(rows) to work on some of them."
+            )
+        if self.queries:
+            self.queries.forward += len(rows)
+            if candidates.requires_grad and torch.is_grad_enabled():
+                self.queries.gradient += len(rows)
+        return self.forward(candidates, rows)
 
 
-def _checked(found: object, x: Tensor, threat: Threat, culprit: str) -> Tensor:
-    if not isinstance(found, Tensor) or found.shape != x.shape:
-        got = f"shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
-        raise PluginError(f"{culprit} must return a tensor of shape {tuple(x.shape)}, not {got}.")
-    found = found.detach().to(x)
-    if not (found.sum().isfinite() or found.isfinite().all()):  # the sum is the quicker test
-        raise PluginError(f"{culprit} returned values that are not finite (NaN or infinity).")
-    if outside := int((~threat.contains(x, found)).sum()):
-        raise PluginError(f"{culprit} left the threat set on {outside} of {len(x)} rows.")
-    return found
+def _fit(attack: FittableAttack, rows: _Rows) -> Attack:
+    fitted = attack.fitted_on(rows.problem())
+    if not callable(getattr(fitted, "perturb", None)):
+        raise PluginError(
+            f"{rows.culprit} must return an attack from fitted_on, not {type(fitted).__name__}."
+        )
+    return fitted

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter import full_precision
 from robust_transfer.attacking import at_rest
 from robust_transfer.contracts import Attack, Certifier, Loss, Scoring, Task, Threat
 from robust_transfer.evaluation.curve import threats_by_size
@@ -36,11 +37,18 @@ class Plan:
     """False keeps only the first certifier, which is the cheapest."""
     curve: Sequence[float] | bool = False
     """Other values of eps at which to measure the errors. True: from 0 to twice the threat's."""
+    train: Task | None = None
+    """Rows for the attacks that are fitted first. They must not be held-out rows."""
 
 
 def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
     """Evaluate the model on the task. The model and the global random state stay as they were."""
-    with torch.inference_mode(False), isolated(plan.seed, "assess"), at_rest(model):
+    with (
+        torch.inference_mode(False),
+        isolated(plan.seed, "assess"),
+        at_rest(model),
+        full_precision(),
+    ):
         tolerance = plan.tolerance if task.kind == "regression" else None
         scoring = Scoring(task.kind, plan.loss, tolerance)
         subject = Subject(model, task, plan.threat, scoring, plan.batch_size)
@@ -72,7 +80,7 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     proofs = prove(subject, certifiers, clean) if certifiers else None
     certified = proofs.certified if proofs else torch.zeros(len(clean), dtype=torch.bool)
 
-    search = Search(subject, clean, plan.registry, plan.seed, random)
+    search = Search(subject, clean, plan.registry, plan.seed, random, plan.train)
     losses = {}
     if scoring.loss is not None:
         losses["clean"] = search.loss.clone()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer.contracts import Projectable
+from robust_transfer.contracts.abilities import HasAttackStages
 from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject, outputs_of
 
@@ -35,18 +36,13 @@ def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]
             "robustness is empty. Training may have collapsed: try a smaller threat, or in "
             "certified training a larger clean_weight and representation.batch_norm."
         )
-    if search.probabilities:
-        found["probability_outputs"] = (
-            "The outputs look like probabilities. A softmax can saturate and hide gradients from "
-            "attacks: evaluate the logits instead."
-        )
     if (share := _flat_share(subject, ~search.wrong & ~certified)) >= 0.05:
         found["zero_gradients"] = (
             f"The gradient is zero on about {share:.0%} of the rows, which no certificate covers, "
             "so gradient attacks may understate the attacked error."
         )
     # A threat with its own search may need no gradients, and may have no small steps to take.
-    if not (search.random or hasattr(subject.threat, "attack_stages")):
+    if not (search.random or isinstance(subject.threat, HasAttackStages)):
         if count := _missed_by_gradients(search):
             found["gradient_free_wins"] = (
                 f"Gradient-free search broke {count} of the rows that gradient attacks could not, "

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from robust_transfer.attacking import Queries, check_attack, perturb
-from robust_transfer.contracts import Attack, AttackSetting, Scoring
+from robust_transfer.attacking import Queries, check_attack, fit_attack, perturb
+from robust_transfer.contracts import Attack, AttackSetting, Scoring, Task
+from robust_transfer.contracts.abilities import FittableAttack, StagedAttack
+from robust_transfer.errors import InputError
 from robust_transfer.evaluation.report import AttackRecord
-from robust_transfer.evaluation.subject import Subject, are_probabilities, outputs_of
+from robust_transfer.evaluation.subject import Subject, outputs_of
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
 
@@ -40,7 +42,13 @@ class Search:
     """The smallest margin and the largest loss that any attack has reached, row by row."""
 
     def __init__(
-        self, subject: Subject, clean: Tensor, registry: Registry, seed: int, random: bool = False
+        self,
+        subject: Subject,
+        clean: Tensor,
+        registry: Registry,
+        seed: int,
+        random: bool = False,
+        train: Task | None = None,
     ) -> None:
         self.subject, self.registry, self.seed, self.random = subject, registry, seed, random
         scoring, task = subject.scoring, subject.task
@@ -48,7 +56,8 @@ class Search:
         self.margin = scoring.margins(clean, task.y).amin(dim=1).nan_to_num(-torch.inf)
         self.loss = scoring.losses(clean, task.y)
         self.wrong = self.broken
-        self.probabilities = are_probabilities(clean)
+        self.train = train
+        self._fitted: list[tuple[Attack, Attack]] = []
         self.with_gradients = torch.zeros_like(self.wrong)
         self.without_gradients = torch.zeros_like(self.wrong)
         """The rows that attacks of each sort have broken."""
@@ -105,32 +114,62 @@ class Search:
             subject.threat, subject.scoring.kind, linear, seeks_errors, self.random
         )
         for entry in attacks:
-            stages = getattr(entry, "stages", None)
-            for attack in stages(setting) if stages else [entry]:
+            staged = isinstance(entry, StagedAttack)
+            for attack in entry.stages(setting) if isinstance(entry, StagedAttack) else [entry]:
                 name = self.registry.name_of(attack)
                 self.warnings += check_attack(attack, name, setting)
-                turns.append(_Turn(attack, name, len(turns), stages is not None and not linear))
+                turn = _Turn(attack, name, len(turns), staged and not linear)
+                turn.attack = self._fit(turn)
+                turns.append(turn)
         return turns
+
+    def _fit(self, turn: _Turn) -> Attack:
+        """The attack after it has learnt from the training rows, if it is one that learns.
+
+        One fit serves the search for losses and the search for errors.
+        """
+        attack, subject, start = turn.attack, self.subject, time.perf_counter()
+        if not isinstance(attack, FittableAttack):
+            return attack
+        if earlier := [fitted for given, fitted in self._fitted if given is attack]:
+            return earlier[0]
+        if self.train is None:
+            raise InputError(
+                f"The attack {turn.name!r} is fitted on training rows first. Pass some as "
+                "train=(x, y), and not the rows that are evaluated."
+            )
+        device, dtype = subject.placement
+        fitted = fit_attack(
+            attack,
+            turn.name,
+            model=subject.model,
+            forward=self._forward,
+            x=self.train.inputs().to(device, dtype),
+            y=self.train.y.to(device),
+            threat=subject.threat,
+            scoring=subject.scoring,
+            generator=stream(self.seed, turn.name, "fit", turn.position, device=device),
+            queries=turn.queries,
+            batch_size=subject.batch_size,
+        )
+        self._fitted.append((attack, fitted))
+        turn.seconds += time.perf_counter() - start
+        return fitted
+
+    def _forward(self, candidates: Tensor, _: Tensor) -> Tensor:
+        return outputs_of(self.subject.model, candidates)
 
     def _attack(
         self, turn: _Turn, scoring: Scoring, rows: Tensor, x: Tensor, y: Tensor, incumbent: Tensor
     ) -> Tensor:
         subject, start, gradients = self.subject, time.perf_counter(), turn.queries.gradient
         seeks_errors = scoring.loss is None
-
-        def forward(candidates: Tensor, _: Tensor) -> Tensor:
-            outputs = outputs_of(subject.model, candidates)
-            if seeks_errors and self.probabilities and not subject.is_linear:
-                # The logarithm undoes a softmax, and keeps the order of the classes.
-                return outputs.clamp_min(torch.finfo(outputs.dtype).tiny).log()
-            return outputs
-
         path = (turn.name, turn.position, seeks_errors, int(rows[0]))
         found = perturb(
             turn.attack,
             turn.name,
             model=subject.model,
-            forward=forward,
+            forward=self._forward,
             x=x,
             y=y,
             threat=subject.threat,
@@ -139,6 +178,7 @@ class Search:
             queries=turn.queries,
             incumbent=incumbent if turn.in_cascade else None,
             batch_size=subject.batch_size,
+            fitted=True,
         )
         # A stage may hand back what an earlier one found, which is no success of its own.
         earlier = (self.broken if turn.in_cascade else self.wrong)[rows]

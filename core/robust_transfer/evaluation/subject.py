@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter.calling import Adapted, weights_of
 from robust_transfer.contracts import Scoring, Task, Threat
 from robust_transfer.errors import InputError
 from robust_transfer.nn import as_graph, is_affine
@@ -15,24 +15,21 @@ from robust_transfer.nn import as_graph, is_affine
 
 def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
     """The device and float type that the model wants its inputs in."""
-    for tensor in chain(model.parameters(), model.buffers()):
-        if tensor.is_floating_point():
-            return tensor.device, torch.promote_types(tensor.dtype, torch.float32)
-    return x.device, torch.promote_types(x.dtype, torch.float32)
+    like = next(weights_of(model), x)
+    dtype = x.dtype if isinstance(model, Adapted) else like.dtype  # an adapter casts for itself
+    return like.device, torch.promote_types(dtype, torch.float32)
 
 
 def outputs_of(model: nn.Module, x: Tensor) -> Tensor:
-    """The model's outputs as (rows, K), in at least single precision."""
-    outputs = model(x)
+    """The model's outputs as (rows, K), in at least single precision.
+
+    The model gets a copy of the rows, since its forward may work in place.
+    """
+    outputs = model(x.clone())
     if not isinstance(outputs, Tensor) or outputs.ndim not in (0, 1, 2):
         got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise InputError(f"The model must return a tensor (rows,) or (rows, outputs), not {got}.")
     return outputs.reshape(len(x), -1).to(torch.promote_types(outputs.dtype, torch.float32))
-
-
-def are_probabilities(outputs: Tensor) -> bool:
-    sum_to_one = ((outputs.sum(dim=1) - 1).abs() < 1e-4).all()
-    return outputs.shape[1] > 1 and bool((outputs >= 0).all() and sum_to_one)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,109 @@
+"""What an attack, a certifier or a threat may do beyond its required methods.
+
+A plugin has an ability by having its method; it need not inherit from anything. The host asks with
+`isinstance`, which looks at names only, so the signatures here are for type checkers and readers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor, nn
+
+from robust_transfer.contracts.attack import Attack, AttackProblem, AttackSetting
+from robust_transfer.contracts.certifier import Certifier
+from robust_transfer.contracts.data import Tasks
+from robust_transfer.contracts.threat import Threat
+
+
+@runtime_checkable
+class SelectiveAttack(Protocol):
+    """An attack that works only in some settings. A run is refused before it trains."""
+
+    def supports(self, setting: AttackSetting) -> bool | str:
+        """True, or else the reason why not."""
+
+
+@runtime_checkable
+class AdvisingAttack(Protocol):
+    """An attack that can tell when its own settings are poor."""
+
+    def advice(self, setting: AttackSetting) -> Sequence[str]:
+        """Warnings for the user."""
+
+
+@runtime_checkable
+class StagedAttack(Protocol):
+    """An attack that an evaluation runs as a cascade."""
+
+    def stages(self, setting: AttackSetting) -> Sequence[Attack]:
+        """The attacks to run in its place. Each sees only the rows that are still undecided."""
+
+
+@runtime_checkable
+class FittableAttack(Protocol):
+    """An attack that first learns from training rows: a universal perturbation, a surrogate."""
+
+    def fitted_on(self, problem: AttackProblem) -> Attack:
+        """The attack to run on other rows. `problem` holds training rows, and never test rows."""
+
+
+@runtime_checkable
+class SelectiveCertifier(Protocol):
+    """A certifier that knows only some models or threats."""
+
+    def supports(self, model: nn.Module, threat: Threat) -> bool | str:
+        """True, or else the reason why not."""
+
+
+@runtime_checkable
+class StagedCertifier(Protocol):
+    """A certifier that stands for several others."""
+
+    def stages(self, model: nn.Module, threat: Threat) -> Sequence[Certifier]:
+        """The certifiers to run in its place, cheapest first."""
+
+
+@runtime_checkable
+class CheapCertifier(Protocol):
+    @property
+    def every_row(self) -> bool:
+        """Whether it is cheap enough to bound the loss of rows that are already decided."""
+
+
+@runtime_checkable
+class ChecksInputs(Protocol):
+    """A threat that fits only some inputs."""
+
+    def check(self, x: Tensor) -> None:
+        """Raise InputError if it does not fit these rows."""
+
+
+@runtime_checkable
+class DependsOnData(Protocol):
+    """A threat with settings that come from the data, such as a scale for each feature."""
+
+    def for_tasks(self, tasks: Tasks) -> Threat:
+        """The threat with those settings filled in."""
+
+
+@runtime_checkable
+class Described(Protocol):
+    def describe(self) -> str:
+        """What the threat allows, in a few words, for summaries and reports."""
+
+
+@runtime_checkable
+class HasAttackStages(Protocol):
+    """A threat that knows how it is best searched."""
+
+    def attack_stages(
+        self, setting: AttackSetting, default: Callable[[AttackSetting], list[Attack]]
+    ) -> Sequence[Attack]:
+        """The attacks that `auto` runs. `default(setting)` gives the standard ones."""
+
+
+@runtime_checkable
+class HasTrainingAttack(Protocol):
+    @property
+    def training_attack(self) -> str:
+        """The name of the attack that a run trains with under this threat, by default."""
