@@ -200,5 +200,4 @@ def test_doubtful_models_are_warned_of(nets):
 
     assert "has no `weights`" in warnings("binary", {"factory": "nets:plain"})
     assert "will not load" in warnings("binary", nets["unusual"]())
-    assert "probabilities" in warnings("multiclass", nn.Sequential(nn.Linear(5, 3), nn.Softmax(1)))
     assert "auxiliary" not in warnings("binary", nets["plain"]())

@@ -44,7 +44,8 @@ def private_copy(model: Module) -> Module:
         for value in (*vars(module).values(), *module.buffers(recurse=False))
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    copied = copy.deepcopy(model, computed)
+    with torch.no_grad():  # or else TorchScript's copies would lead back to the originals
+        copied = copy.deepcopy(model, computed)
     for module in copied.modules():
         if isinstance(module, torch.fx.GraphModule):  # let an exported part follow its parent
             for name in ("train", "eval"):

@@ -1,12 +1,12 @@
 """Dividing a model into a storable body and its last linear layer."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter import fixed_rows, private_copy
 from robust_transfer.nn import Frozen, Opaque, Sum, as_graph, unknown_layers
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.nn.graph import RESHAPES, altered
@@ -22,6 +22,7 @@ def divide(
 
     A model that does not end in such a layer is all body. `recipe` is None for a stored model.
     """
+    x = x[torch.arange(fixed_rows(module) or len(x)) % len(x)]
     outputs = module(x.clone()).reshape(len(x), -1)
     graph = module if recipe is None else as_graph(module, x)
     if recipe is not None and unknown_layers(graph):
@@ -32,10 +33,14 @@ def divide(
             layers.pop()
         ends_linear = layers and type(layers[-1]) is nn.Linear and not altered(layers[-1])
         body, last = nn.Sequential(*layers[:-1]), layers[-1] if ends_linear else None
-    features = body(x.clone())
-    divides = isinstance(features, Tensor) and features.ndim == 2
-    if isinstance(last, nn.Linear) and divides and same_outputs(last(features), outputs):
-        return body, last
+    try:
+        features = body(x.clone())
+    except Exception:  # the rest of a user's forward may need the layer that was taken out
+        features = None
+    if isinstance(last, nn.Linear) and isinstance(features, Tensor):
+        fits = features.shape[1:] == (last.in_features,) and features.dtype == last.weight.dtype
+        if fits and same_outputs(last(features), outputs):
+            return body, last
     whole = Opaque(module, recipe) if isinstance(body, Opaque) and recipe else graph
     return nn.Sequential(whole, Reshape([-1])), linear_layer(torch.eye(outputs.shape[1]))
 
@@ -55,7 +60,7 @@ def _opaque(
     module: nn.Module, x: Tensor, recipe: Mapping[str, Any]
 ) -> tuple[nn.Module, nn.Module | None]:
     """Take out the linear layer whose result the model returns, if there is one."""
-    body, results = copy.deepcopy(module), {}
+    body, results = private_copy(module), dict[str, Tensor]()
     hooks = [
         layer.register_forward_hook(lambda _, __, out, name=name: results.update({name: out}))
         for name, layer in body.named_modules()
@@ -64,7 +69,10 @@ def _opaque(
     outputs = body(x.clone())
     for hook in hooks:
         hook.remove()
-    name = next((name for name, result in results.items() if result is outputs), None)
+    same = (
+        name for name, found in results.items() if torch.equal(found.flatten(), outputs.flatten())
+    )
+    name = next(same, None)
     if name is None:
         return Opaque(body, recipe), None
     last = body.get_submodule(name)

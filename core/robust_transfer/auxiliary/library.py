@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter import full_precision
 from robust_transfer.auxiliary.anatomy import divide
+from robust_transfer.auxiliary.calling import callable_on
 from robust_transfer.auxiliary.classes import Mismatch, guessed_order, output_map
 from robust_transfer.auxiliary.inputs import input_layers
 from robust_transfer.auxiliary.origins import Found, OpenRun, find
@@ -19,7 +21,7 @@ from robust_transfer.nn import unknown_layers
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.randomness import isolated
 
-_PROBED_ROWS = 4
+_PROBED_ROWS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +43,11 @@ def gather(
     for index, entry in enumerate(entries):
         key = f"auxiliary.{index}" if len(entries) > 1 else "auxiliary"
         try:
-            with isolated(0, key), torch.inference_mode(False):
+            with isolated(0, key), torch.inference_mode(False), full_precision():
                 if entry.sources is not None:
                     models += _to_be_trained(entry, tasks, key)
                     continue
-                found = find(entry, open_run, folders)
+                found = find(entry, open_run, folders, tasks)
                 model, doubts = _fitted_to_target(entry, found, tasks, key)
         except InputError as error:
             raise InputError(f"{key}: {error}") from error
@@ -81,9 +83,9 @@ def _fitted_to_target(
     entry: AuxiliaryConfig, found: Found, tasks: Tasks, key: str
 ) -> tuple[Auxiliary, list[str]]:
     inputs = input_layers(entry, found, tasks.described_inputs)
-    module = found.module.cpu().float().eval().requires_grad_(False)
-    x = inputs(tasks.train.inputs(torch.arange(_PROBED_ROWS) % len(tasks.train)))
-    outputs = _tried(module, x, found.name)
+    x = inputs(tasks.train.inputs(torch.linspace(0, len(tasks.train) - 1, _PROBED_ROWS).long()))
+    found = callable_on(found, x, entry, tasks.train)
+    module, outputs = found.module, found.module(x.clone()).reshape(len(x), -1)
     body, last = divide(module, x, found.recipe)
     head, mismatch = None, None
     try:
@@ -93,13 +95,11 @@ def _fitted_to_target(
     except Mismatch as error:
         mismatch = f"{key} ({found.name}): {error}"
 
-    doubts = []
+    doubts = list(found.doubts)
     if head is not None and (guess := guessed_order(entry, found.classes, tasks.train)):
         doubts.append(guess)
     if entry.factory and entry.weights is None and entry.model is None:
         doubts.append("has no `weights` file, so it keeps whatever weights its factory gives it.")
-    if outputs.shape[1] > 1 and outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-4:
-        doubts.append("returns probabilities, which are taken as logits. Drop its softmax.")
     if found.recipe is not None and (unknown := unknown_layers(body)):
         loading = {
             "live": "Nothing can build it again, so the run's model will not load: "
@@ -112,27 +112,3 @@ def _fitted_to_target(
             f"may certify nothing. {loading}"
         )
     return Auxiliary(found.name, inputs, body, head, mismatch=mismatch), doubts
-
-
-def _tried(module: nn.Module, x: Tensor, name: str) -> Tensor:
-    """The outputs (rows, K) of a model that works as an auxiliary model must."""
-    try:
-        outputs = module(x.clone())
-    except Exception as error:  # a forward is the user's code
-        reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"{name} fails on inputs of shape {tuple(x.shape[1:])} ({reason}). "
-            "Set size, crop, channels or shape to give it what it expects."
-        ) from error
-    if not (isinstance(outputs, Tensor) and outputs.ndim and len(outputs) == len(x)):
-        got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        raise InputError(f"{name} must return a tensor with a row for each input, not {got}.")
-    require(outputs.isfinite().all(), f"{name} returns NaN or infinite outputs.")
-    with torch.enable_grad():
-        try:
-            differentiable = module(x.clone().requires_grad_().clone()).requires_grad
-        except RuntimeError:
-            differentiable = False
-    require(differentiable, f"{name} passes no gradient to its inputs, so attacks would miss it.")
-    flat: Tensor = outputs.reshape(len(x), -1)
-    return flat

@@ -1,20 +1,24 @@
 """Each place that a trained model can come from."""
 
-import copy
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter import private_copy
+from robust_transfer.adapter.modules import unwrapped
+from robust_transfer.auxiliary.pipeline_columns import paired_columns
 from robust_transfer.auxiliary.recipes import build_timm, call_factory
+from robust_transfer.auxiliary.scikit_learn import Pipeline, as_layer
 from robust_transfer.auxiliary.weights import load_weights
 from robust_transfer.config.auxiliary import AuxiliaryConfig
+from robust_transfer.contracts import Inputs, Tasks
 from robust_transfer.errors import InputError, require
+
+_CHECKED_ROWS = 512
 
 OpenRun = Callable[[str, str | None], tuple[nn.Module, Mapping[str, Any], Tensor]]
 """From a run's id and store to its model, its description and its training rows' digests."""
@@ -34,9 +38,12 @@ class Found:
     preferred: Mapping[str, Any] = field(default_factory=dict)
     """Its own settings for `size`, `channels`, `mean` and `std`."""
     seen: Tensor | None = None
+    doubts: Sequence[str] = ()
+    """Warnings that complete "The model ..."."""
 
 
-def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path]) -> Found:
+def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tasks: Tasks) -> Found:
+    live, doubts = unwrapped(entry.model), list[str]()
     if entry.run is not None:
         module, description, seen = open_run(entry.run, entry.store)
         classes, inputs = description["classes"], description["inputs"]
@@ -52,71 +59,58 @@ def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path]) -> 
     if entry.timm is not None:
         module = build_timm(entry.timm, pretrained=entry.weights is None)
         if entry.weights:
-            load_weights(module, entry.weights)
+            doubts = load_weights(module, entry.weights, entry.weights_key)
         settings: Any = module.pretrained_cfg
         channels, *size = settings["input_size"]
         preferred = {"channels": channels, "size": tuple(size)}
         preferred |= {key: tuple(settings[key]) for key in ("mean", "std")}
-        return Found(entry.timm, module, {"timm": entry.timm}, False, preferred=preferred)
+        return Found(
+            entry.timm, module, {"timm": entry.timm}, False, preferred=preferred, doubts=doubts
+        )
     if entry.factory is not None:
         module, recipe = call_factory(entry.factory, folders)
         if entry.weights:
-            load_weights(module, entry.weights)
-        if entry.model is not None:
-            require(isinstance(entry.model, nn.Module), "factory goes with an nn.Module only.")
+            doubts = load_weights(module, entry.weights, entry.weights_key)
+        if live is not None:
+            require(isinstance(live, nn.Module), "factory goes with an nn.Module only.")
             try:
-                module.load_state_dict(entry.model.state_dict())
+                module.load_state_dict(live.state_dict())
             except RuntimeError as error:
                 raise InputError(f"The factory does not build the live model: {error}") from error
-        return Found(entry.factory, module, recipe)
-    name = type(entry.model).__name__
-    if isinstance(entry.model, nn.Module):
-        return Found(name, copy.deepcopy(entry.model), {"live": name})
-    return _scikit_learn(entry.model, name)
+        return Found(entry.factory, module, recipe, doubts=doubts)
+    if isinstance(live, nn.Module):
+        name = type(live).__name__
+        return Found(name, private_copy(live), {"live": name})
+    return _scikit_learn(entry, tasks)
 
 
-def _scikit_learn(estimator: Any, name: str) -> Found:
-    """The estimator's affine map, read from its own answers, so that scalers come with it."""
-    last = estimator.steps[-1][1] if hasattr(estimator, "steps") else estimator
-    last = getattr(last, "best_estimator_", last)
+def _scikit_learn(entry: AuxiliaryConfig, tasks: Tasks) -> Found:
+    estimator, name = entry.model, type(entry.model).__name__
     require(
         hasattr(estimator, "predict"),
         f"model must be an nn.Module or a scikit-learn linear model, not {name}. "
         "For a file, give factory and weights.",
     )
     require(hasattr(estimator, "n_features_in_"), f"The {name} is not fitted.")
-    not_linear = f"The {name} is not linear in its inputs, so it cannot be attacked or certified."
-    require(hasattr(last, "coef_"), not_linear)
-    classes = getattr(estimator, "classes_", None)
-    names = getattr(estimator, "feature_names_in_", None)
-    count = estimator.n_features_in_
-    trials = np.random.default_rng(0).normal(size=(32, count)) * np.logspace(-1, 2, 32)[:, None]
-    rows = np.vstack([np.zeros((1, count)), np.eye(count), trials])
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            answer = estimator.predict if classes is None else estimator.decision_function
-            if names is None:
-                outputs = answer(rows)
-            else:
-                import pandas as pd  # slow to import
-
-                outputs = answer(pd.DataFrame(rows, columns=names))
-    except (AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"The {name} does not take rows of {count} numbers: {error}") from error
-    outputs = np.asarray(outputs, dtype=np.float64).reshape(len(rows), -1)
-    bias, weight = outputs[0], outputs[1 : count + 1] - outputs[0]
-    tolerance = 1e-4 * (np.abs(trials) @ np.abs(weight) + np.abs(bias)) + 1e-9
-    require((np.abs(trials @ weight + bias - outputs[count + 1 :]) <= tolerance).all(), not_linear)
-    layer = nn.Linear(count, len(bias))
-    layer.load_state_dict({"weight": torch.tensor(weight.T), "bias": torch.tensor(bias)})
+    inputs, train = tasks.described_inputs, tasks.train
+    rows = train.inputs(slice(None, None, -(-len(train) // _CHECKED_ROWS))).double().numpy()
+    if len(inputs.shape) > 1 or entry.mean or entry.std:  # it takes what other layers make
+        inputs = Inputs((estimator.n_features_in_,))
+        rows = np.random.default_rng(0).random((_CHECKED_ROWS, *inputs.shape))
+        names = getattr(estimator, "feature_names_in_", None)
+    else:
+        names = None
+    columns, doubts = paired_columns(estimator, inputs, entry.match == "position")
+    pipeline = Pipeline(estimator, columns)
+    classes = pipeline.classes
     return Found(
         name,
-        layer,
+        as_layer(pipeline, rows),
         regression=classes is None,
         classes=None if classes is None else tuple(map(_label, classes.tolist())),
-        shape=(count,),
+        shape=inputs.shape,
         features=None if names is None else tuple(map(str, names)),
+        doubts=doubts,
     )
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 from torch import nn
 
+from robust_transfer.adapter import Adapted, Calling, private_copy
+from robust_transfer.adapter.modules import unwrapped
 from robust_transfer.errors import InputError, choices, require
 
 _FACTORY = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*)")
@@ -46,7 +48,7 @@ def call_factory(factory: str, folders: Sequence[Path] = ()) -> tuple[nn.Module,
     origin = getattr(build, "__module__", None) or "builtins"
     require(origin.partition(".")[0] not in sys.stdlib_module_names, own)
     try:
-        built = build()
+        built = unwrapped(build())
     except Exception as error:
         raise InputError(
             f"The factory {factory!r} failed when called with no arguments "
@@ -58,7 +60,7 @@ def call_factory(factory: str, folders: Sequence[Path] = ()) -> tuple[nn.Module,
     file = Path(getattr(module, "__file__", None) or "")
     if file.is_file() and "." not in home and file.stem == home:
         recipe["file"] = {"path": str(file), "sha256": _digest(file)}
-    return built, recipe
+    return private_copy(built), recipe
 
 
 def build_timm(name: str, *, pretrained: bool) -> nn.Module:
@@ -96,6 +98,8 @@ def rebuild(recipe: Mapping[str, Any], folders: Sequence[Path] = ()) -> nn.Modul
             f"The model holds a live {recipe.get('live', 'module')} that nothing can build again. "
             "Run again with `factory: module:callable` beside its `model`."
         )
+    if calling := recipe.get("calling"):
+        module = Adapted(module, Calling(**{**calling, "path": tuple(calling["path"])}))
     if recipe.get("without"):
         module.set_submodule(recipe["without"], nn.Identity())
     return module

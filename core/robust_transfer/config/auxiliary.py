@@ -23,7 +23,7 @@ class AuxiliaryConfig:
     weights: Path | None = None
     """A state dict or safetensors file for `factory`, or in place of timm's own weights."""
     model: Any = None
-    """From Python, an nn.Module or a fitted scikit-learn linear model."""
+    """From Python, an nn.Module or a fitted scikit-learn linear model or pipeline."""
     sources: tuple[str, ...] | None = None
     """Source tasks to train a model on, each its own, or `all`."""
 
@@ -45,6 +45,10 @@ class AuxiliaryConfig:
     """For each of the target's classes, the model's classes that stand for it."""
     match: Literal["names", "position"] = "names"
     """How to pair classes and features, where the model has names for them."""
+    returns: Literal["auto", "logits", "probabilities"] = "auto"
+    """What a classifier's outputs are. `auto` finds out by running it."""
+    weights_key: str | None = None
+    """Which set of weights to take from a file that holds several, such as `ema`."""
 
     @staticmethod
     def shorthand(value: Any) -> dict[str, Any]:
@@ -65,6 +69,7 @@ class AuxiliaryConfig:
             self.weights is None or given in (["factory"], ["timm"]),
             "weights goes with factory or timm.",
         )
+        require(self.weights_key is None or self.weights, "weights_key goes with weights.")
         require(self.store is None or self.run, "store goes with run.")
         sides = self.size if isinstance(self.size, tuple) else (self.size,)
         sizes = (*sides, self.crop, *(self.shape or ()))

@@ -16,7 +16,8 @@ from robust_transfer.nn.graph import UnknownLayer, from_graph, to_graph
 from robust_transfer.nn.layers import Opaque
 from robust_transfer.randomness import isolated
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. A model is stored in format 1 unless a part has an adapter."""
 
 
 def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -> None:
@@ -26,8 +27,10 @@ def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -
     weights = {
         name: t.detach().cpu().contiguous().clone() for name, t in model.state_dict().items()
     }
-    save_file(weights, folder / "weights.safetensors", metadata={"format": str(FORMAT)})
-    document = {"format": FORMAT, **description, "graph": to_graph(model)}
+    adapted = any(isinstance(part, Opaque) and "calling" in part.recipe for part in model.modules())
+    number = 2 if adapted else 1
+    save_file(weights, folder / "weights.safetensors", metadata={"format": str(number)})
+    document = {"format": number, **description, "graph": to_graph(model)}
     (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
 
 
