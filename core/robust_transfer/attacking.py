@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from robust_transfer.adapter import set_eval
 from robust_transfer.adapter.snapshot import Snapshot
 from robust_transfer.adapter.snapshot import unchanged as unchanged
-from robust_transfer.contracts import Attack, AttackProblem, AttackSetting, Scoring, Threat
-from robust_transfer.contracts.abilities import (
+from robust_transfer.contracts import (
     AdvisingAttack,
+    Attack,
+    AttackProblem,
+    AttackSetting,
     FittableAttack,
+    Scoring,
     SelectiveAttack,
     SelectiveCertifier,
+    Threat,
 )
 from robust_transfer.errors import InputError, PluginError
 from robust_transfer.nn.input_gradients import quick_input_gradients

@@ -17,6 +17,7 @@ from robust_transfer.contracts import (
     Covered,
     Enclosed,
     Projectable,
+    Scalable,
     Scoring,
     Supported,
     Task,
@@ -119,7 +120,7 @@ def check_attack(attack: Attack, registry: Registry) -> str:
             again = _attack(attack, name, model, task, threat, scoring)
             expect(torch.equal(found, again), "the same generator must give the same result")
             _attack(attack, name, model, task.select(slice(1)), threat, scoring)
-            if hasattr(threat, "scaled"):
+            if isinstance(threat, Scalable):
                 _attack(attack, name, model, task, threat.scaled(0.0), scoring)
         tried += 1
     if not tried:

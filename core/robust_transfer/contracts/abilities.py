@@ -93,6 +93,13 @@ class Described(Protocol):
 
 
 @runtime_checkable
+class HasEps(Protocol):
+    @property
+    def eps(self) -> float:
+        """The threat's size, for run names, curves, and step sizes given in the input's units."""
+
+
+@runtime_checkable
 class HasAttackStages(Protocol):
     """A threat that knows how it is best searched."""
 

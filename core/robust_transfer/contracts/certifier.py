@@ -34,10 +34,7 @@ class CertifyProblem:
 
 
 class Certifier(Protocol):
-    """Optional: `supports(model, threat)` returns True, or else the reason why not;
-    `stages(model, threat)` returns certifiers to run in its place, cheapest first;
-    `every_row = True` says that it is cheap enough to bound the loss of rows already decided.
-    """
+    """It may also be a `SelectiveCertifier`, a `StagedCertifier` or a `CheapCertifier`."""
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
         """(rows, J). Minus infinity where nothing is proved."""

@@ -11,11 +11,7 @@ from torch import Tensor
 class Threat(Protocol):
     """The set of allowed changes to an input, the input itself included.
 
-    Optional: `check(x)` raises InputError for inputs that the threat does not fit;
-    `for_tasks(tasks)` returns the threat with any settings that depend on the data filled in;
-    `describe()` says in a few words what it allows; `attack_stages(setting, default)` lists
-    the attacks that `auto` runs, where `default(setting)` gives the standard ones;
-    `training_attack` names the attack that a run trains with by default.
+    The protocols below describe its geometry, and `contracts.abilities` has what else it may offer.
     """
 
     def contains(self, x: Tensor, candidate: Tensor) -> Tensor:

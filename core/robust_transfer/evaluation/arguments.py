@@ -12,8 +12,7 @@ from robust_transfer.adapter import Adapted, Calling, adapt
 from robust_transfer.adapter.logits import Link
 from robust_transfer.adapter.probabilities import Returns, find_link, without_link
 from robust_transfer.adapter.probing import ModelFails
-from robust_transfer.contracts import Task, Threat
-from robust_transfer.contracts.abilities import ChecksInputs
+from robust_transfer.contracts import ChecksInputs, Task, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.evaluation.subject import placement
 from robust_transfer.evaluation.units import in_own_units, is_bounded, rounding_matters

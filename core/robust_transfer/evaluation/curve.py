@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from robust_transfer.contracts import Scalable, Scoring, Threat
+from robust_transfer.contracts import HasEps, Scalable, Scoring, Threat
 from robust_transfer.errors import InputError, require
 
 _USUAL_MULTIPLES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2)
@@ -20,7 +20,7 @@ def threats_by_size(
     require(scoring.has_errors, "A curve of regression errors needs a tolerance.")
     if not isinstance(threat, Scalable):
         raise InputError("A curve needs a threat that can be scaled, such as a norm ball.")
-    own = float(getattr(threat, "eps", 1.0))
+    own = float(threat.eps) if isinstance(threat, HasEps) else 1.0
     require(own > 0, "A curve needs a threat whose eps is above 0.")
     threats: dict[float, Threat] = {}
     if isinstance(sizes, bool):

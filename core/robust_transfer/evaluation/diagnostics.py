@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Projectable
-from robust_transfer.contracts.abilities import HasAttackStages
+from robust_transfer.contracts import HasAttackStages, Projectable
 from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject, outputs_of
 

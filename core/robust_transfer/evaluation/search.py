@@ -8,8 +8,14 @@ import torch
 from torch import Tensor
 
 from robust_transfer.attacking import Queries, check_attack, fit_attack, perturb
-from robust_transfer.contracts import Attack, AttackSetting, Scoring, Task
-from robust_transfer.contracts.abilities import FittableAttack, StagedAttack
+from robust_transfer.contracts import (
+    Attack,
+    AttackSetting,
+    FittableAttack,
+    Scoring,
+    StagedAttack,
+    Task,
+)
 from robust_transfer.errors import InputError
 from robust_transfer.evaluation.report import AttackRecord
 from robust_transfer.evaluation.subject import Subject, outputs_of

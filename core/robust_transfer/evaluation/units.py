@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Threat
-from robust_transfer.contracts.abilities import ChecksInputs
+from robust_transfer.contracts import ChecksInputs, Threat
 from robust_transfer.errors import InputError
 from robust_transfer.randomness import stream
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer.contracts import Attack, AttackSetting, Projectable
+from robust_transfer.contracts import Attack, AttackSetting, HasAttackStages, Projectable
 from robust_transfer.errors import require
 from robust_transfer_plugins.attacks.anneal import Annealed
 from robust_transfer_plugins.attacks.apgd import APGD
@@ -44,15 +44,15 @@ class Auto:
     """Add longer searches of every undecided row, for figures that will be published."""
 
     def stages(self, setting: AttackSetting) -> list[Attack]:
-        own = getattr(setting.threat, "attack_stages", None)
-        if own is None:
+        threat = setting.threat
+        if not isinstance(threat, HasAttackStages):
             return self._default(setting)
 
         def default(other: AttackSetting) -> list[Attack]:
             """A member of a union may have a search of its own too."""
             return self._default(other) if other.threat is setting.threat else self.stages(other)
 
-        return list(own(setting, default))
+        return list(threat.attack_stages(setting, default))
 
     def _default(self, setting: AttackSetting) -> list[Attack]:
         effort = 3 if self.thorough else 1

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer.contracts import Attack, AttackSetting, Threat
+from robust_transfer.contracts import (
+    AdvisingAttack,
+    Attack,
+    AttackSetting,
+    FittableAttack,
+    SelectiveAttack,
+    Threat,
+)
 from robust_transfer.errors import require
 from robust_transfer_plugins.attacks.auto import RandomSearch
 from robust_transfer_plugins.attacks.enumerate import Enumerate
@@ -35,6 +42,8 @@ class EachMember:
         if (self.member or 0) >= len(members):
             return f"the union has no member {self.member}"
         for threat, attack in self._pairs(setting):
+            if isinstance(attack, FittableAttack):
+                return f"{type(attack).__name__} is fitted first, which only the host can do"
             if (verdict := _verdict(attack, replace(setting, threat=threat))) is not True:
                 names = f"{type(attack).__name__} cannot search the member {type(threat).__name__}"
                 return f"{names}: {verdict}" if verdict else names
@@ -44,7 +53,7 @@ class EachMember:
         return [
             line
             for threat, attack in self._pairs(setting)
-            if hasattr(attack, "advice")
+            if isinstance(attack, AdvisingAttack)
             for line in attack.advice(replace(setting, threat=threat))
         ]
 
@@ -70,7 +79,7 @@ class EachMember:
 
 
 def _verdict(attack: Attack, setting: AttackSetting) -> bool | str:
-    verdict = attack.supports(setting) if hasattr(attack, "supports") else True
+    verdict = attack.supports(setting) if isinstance(attack, SelectiveAttack) else True
     return verdict if isinstance(verdict, str) else bool(verdict)
 
 

@@ -8,7 +8,17 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Attack, AttackSetting, Covered, Scalable, Tasks, Threat
+from robust_transfer.contracts import (
+    Attack,
+    AttackSetting,
+    ChecksInputs,
+    Covered,
+    DependsOnData,
+    Described,
+    Scalable,
+    Tasks,
+    Threat,
+)
 from robust_transfer.errors import require
 from robust_transfer_plugins.attacks.union import EachMember
 from robust_transfer_plugins.threats import features
@@ -29,16 +39,18 @@ class Union:
         require(self.threats, "threats cannot be empty.")
 
     def for_tasks(self, tasks: Tasks) -> Self:
-        filled = (t.for_tasks(tasks) if hasattr(t, "for_tasks") else t for t in self.threats)
+        filled = (t.for_tasks(tasks) if isinstance(t, DependsOnData) else t for t in self.threats)
         return replace(self, threats=tuple(filled))
 
     def check(self, x: Tensor) -> None:
         for threat in self.threats:
-            if hasattr(threat, "check"):
+            if isinstance(threat, ChecksInputs):
                 threat.check(x)
 
     def describe(self) -> str:
-        parts = (t.describe() if hasattr(t, "describe") else type(t).__name__ for t in self.threats)
+        parts = (
+            t.describe() if isinstance(t, Described) else type(t).__name__ for t in self.threats
+        )
         return ", or ".join(parts)
 
     def scaled(self, factor: float) -> Self:

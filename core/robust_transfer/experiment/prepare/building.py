@@ -10,7 +10,7 @@ from robust_transfer.config.convert import Converter, check_keys
 from robust_transfer.config.layers import ConfigSource, Layer, read
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Dataset, Setup, Situation, Tasks, Threat
+from robust_transfer.contracts import Dataset, DependsOnData, Setup, Situation, Tasks, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
 from robust_transfer.experiment.prepare.checks import check_job, check_tasks
@@ -26,6 +26,7 @@ from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import fingerprint
 from robust_transfer.experiment.prepare.ranking import check_ranking
 from robust_transfer.experiment.prepare.screening import screen
+from robust_transfer.experiment.prepare.units import bytes_fit_domain, with_bytes_as_they_are
 from robust_transfer.experiment.reuse.loading import stored_model
 from robust_transfer.randomness import isolated, stream
 from robust_transfer.registry import Registry, discover
@@ -65,7 +66,8 @@ def prepare_tasks(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
     return with_baselines(None)
 
 
-def load_tasks(layer: Layer, registry: Registry) -> Tasks:
+def load_tasks(layer: Layer, registry: Registry, bytes_as_is: bool | None = None) -> Tasks:
+    """`bytes_as_is` keeps the units of a stored model. None leaves them to the threat's domain."""
     values, convert = layer.resolved(), Converter(registry, layer.folders).convert
     require("study" not in values, "This config is a study: give it to `robust-transfer study`.")
     check_keys(values, [f.name for f in fields(Config)])
@@ -74,7 +76,7 @@ def load_tasks(layer: Layer, registry: Registry) -> Tasks:
             values.get(key) is not None,
             f"The config needs `{key}`. See `robust-transfer configs quickstart`.",
         )
-    convert(values["threat"], Threat, "threat")  # fail before a long read
+    threat = convert(values["threat"], Threat, "threat")  # fail before a long read
     seed, dataset = (
         convert(values.get("seed", 0), int, "seed"),
         convert(values["data"], Dataset, "data"),
@@ -82,7 +84,9 @@ def load_tasks(layer: Layer, registry: Registry) -> Tasks:
     with isolated(seed, "data"):
         tasks: Tasks = dataset.load(stream(seed, "data"))
     check_tasks(tasks, registry.name_of(dataset))
-    return screen(tasks)
+    tasks = screen(tasks)
+    as_is = bytes_fit_domain(tasks, threat) if bytes_as_is is None else bytes_as_is
+    return with_bytes_as_they_are(tasks) if as_is else tasks
 
 
 def _library(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
@@ -121,7 +125,7 @@ def _job(
     settings = with_defaults(layer, situation, converter, algorithm_name)
     config: Config = converter.build(Config, settings.resolved(), "")
     algorithm, threat = config.algorithm, config.threat
-    if hasattr(threat, "for_tasks"):
+    if isinstance(threat, DependsOnData):
         config = replace(config, threat=threat.for_tasks(tasks))
     bind = getattr(config.representation, "for_auxiliary", None)
     if bind:

@@ -6,7 +6,16 @@ import torch
 
 from robust_transfer.attacking import check_attack
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import AttackSetting, Enclosed, Scoring, Setup, Task, Tasks, Training
+from robust_transfer.contracts import (
+    AttackSetting,
+    ChecksInputs,
+    Enclosed,
+    Scoring,
+    Setup,
+    Task,
+    Tasks,
+    Training,
+)
 from robust_transfer.errors import InputError, PluginError, require
 from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.nn import is_affine, unknown_layers
@@ -103,7 +112,7 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
 def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: bool) -> list[str]:
     """The part of `check_job` that does not concern training."""
     threat, target, warnings = config.threat, tasks.train, []
-    if hasattr(threat, "check"):
+    if isinstance(threat, ChecksInputs):
         for task in {id(task.x): task for task in every_task(tasks)}.values():
             extremes = torch.stack(task.x.aminmax(dim=0))
             threat.check(Task(task.name, extremes, task.y[:2], None).inputs())

@@ -6,7 +6,7 @@ from typing import Any
 
 from robust_transfer.config.convert import Converter, default_of
 from robust_transfer.config.layers import Layer
-from robust_transfer.contracts import Algorithm, DefaultCandidate, Situation
+from robust_transfer.contracts import Algorithm, DefaultCandidate, HasTrainingAttack, Situation
 from robust_transfer.registry import Entry, Registry
 
 _DISTRIBUTION = "robust-transfer"
@@ -59,7 +59,9 @@ def with_defaults(
         "loss": "squared" if target.kind == "regression" else "logistic",
         "regularizer": "l2",
         "algorithm": algorithm_name,
-        "attack": getattr(situation.threat, "training_attack", "pgd"),
+        "attack": situation.threat.training_attack
+        if isinstance(situation.threat, HasTrainingAttack)
+        else "pgd",
         "evaluation": {"attacks": ["auto"], "certifiers": ["auto"]},
     }
     chosen = Layer(defaults).under(given).resolved()["algorithm"]

@@ -28,6 +28,7 @@ def plan_of(job: Job) -> Plan:
         evaluation.tolerance,
         evaluation.batch_size,
         config.seed,
+        train=job.tasks.train,
     )
 
 
@@ -68,6 +69,7 @@ def class_recall(report: Report, task: Task) -> dict[str, dict[str, float | None
 def source_metrics(job: Job, fits: Mapping[str, Fitted], device: torch.device) -> dict[str, float]:
     """Means over the source tasks, on a sample of each one's rows, under the training attack."""
     models = dict(_source_models(fits))
+    training = {task.name: task for task in job.tasks.sources}
     budget = job.config.evaluation.source_rows
     metrics: dict[str, float] = {}
     for split, tasks in (("train", job.tasks.sources), ("test", job.tasks.source_tests)):
@@ -84,7 +86,13 @@ def source_metrics(job: Job, fits: Mapping[str, Fitted], device: torch.device) -
                 if refusal(job.config.attack, setting)
                 else [job.config.attack]
             )
-            plan = replace(plan_of(job), attacks=attacks, seek_errors=False, tighten=False)
+            plan = replace(
+                plan_of(job),
+                attacks=attacks,
+                seek_errors=False,
+                tighten=False,
+                train=training.get(task.name),
+            )
             for name, value in assess(model.to(device), sample, plan).metrics().items():
                 figures[name].append(value)
             model.cpu()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from robust_transfer.config.convert import Converter, dump, to_yaml
-from robust_transfer.contracts import Threat
+from robust_transfer.contracts import Described, HasEps, Threat
 from robust_transfer.experiment.prepare.checks import every_task
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import (
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def describe_threat(threat: Threat, registry: Registry) -> str:
     return (
         threat.describe()
-        if hasattr(threat, "describe")
+        if isinstance(threat, Described)
         else f"the threat {registry.name_of(threat)}"
     )
 
@@ -38,7 +38,7 @@ def run_name(job: Job, label: str | None = None) -> str:
     config, name_of = job.config, job.registry.name_of
     if config.tracking.run_name:
         return f"{label} of {config.tracking.run_name}" if label else config.tracking.run_name
-    eps = getattr(config.threat, "eps", None)
+    eps = config.threat.eps if isinstance(config.threat, HasEps) else None
     threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
     stages = [getattr(config.algorithm, stage, None) for stage in ("source", "target")]
     objectives = {getattr(stage, "objective", None) for stage in stages if stage}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from robust_transfer.config.convert import Converter
-from robust_transfer.contracts import Task, Threat
+from robust_transfer.contracts import DependsOnData, Task, Threat
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.prepare.checks import check_tasks, every_task
 from robust_transfer.experiment.prepare.provenance import fingerprint
@@ -139,7 +139,7 @@ def _reseeded(job: Job, threat: Threat, seed: int) -> Job:
         tasks = job.config.data.load(stream(seed, "data"))
     tasks = replace(tasks, source_tests=())
     check_tasks(tasks, job.registry.name_of(job.config.data))
-    threat = threat.for_tasks(tasks) if hasattr(threat, "for_tasks") else threat
+    threat = threat.for_tasks(tasks) if isinstance(threat, DependsOnData) else threat
     config, setup = replace(job.config, seed=seed, threat=threat), replace(job.setup, threat=threat)
     return replace(job, config=config, setup=setup, tasks=tasks)
 
