@@ -1,13 +1,16 @@
 """Tasks, and the datasets that supply them."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol, Self
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
 TaskKind = Literal["binary", "multiclass", "regression"]
+LabelType = Literal["text", "integer", "float", "boolean"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +94,90 @@ class Tasks:
     """Where the rows of `train`, `validation` and `test` stand in the data, counted from 0."""
     filled_from_train: bool = False
     """Whether missing values were filled in from the training rows, which ties those together."""
+    label_type: LabelType | None = None
+    """The type that the labels had in the data. None: judge by the names of the classes."""
+    origins: Mapping[str, Any] = field(default_factory=dict)
+    """Arrays such as `file` and `file_row` that say where the row at each position came from."""
+    advice: Mapping[str, str] = field(default_factory=dict)
+    """Sentences that say what these data allow a user to do about `copies` and `dependence`."""
+
+    @property
+    def labels(self) -> tuple[bool | int | float | str, ...] | None:
+        """The target's classes in the type that the data gave them. None for regression."""
+        classes = self.train.classes
+        return classes and _typed(classes, self.label_type)
 
     @property
     def described_inputs(self) -> Inputs:
         return self.inputs or Inputs(self.train.shape)
 
 
+def _typed(
+    names: tuple[str, ...], wanted: LabelType | None
+) -> tuple[bool | int | float | str, ...]:
+    """Names that do not all spell the type, such as merged classes or the code 01, stay text."""
+    truths = {"true": True, "false": False, "1": True, "0": False}
+    whole = all(re.fullmatch(r"0|-?[1-9]\d*", name) for name in names)
+    if whole and wanted in (None, "integer"):
+        return tuple(map(int, names))
+    if wanted in (None, "boolean") and all(name.casefold() in truths for name in names):
+        return tuple(truths[name.casefold()] for name in names)
+    if wanted == "float" and all(
+        re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e[+-]\d+)?", n) for n in names
+    ):
+        return tuple(map(float, names))
+    return names
+
+
+@dataclass(frozen=True, eq=False)
+class Doubt:
+    """Something that reading did to new rows, or noticed in them, that a user should know."""
+
+    kind: Literal["imputed", "unknown", "far", "resized"]
+    """A value was filled in, is a new category, or lies far outside the training range; or an
+    image was resized."""
+    column: str | None
+    rows: Sequence[int]
+    """Indices into the rows that were read."""
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class NewRows:
+    """Rows to predict, encoded as the model's training rows were."""
+
+    x: Tensor
+    names: list[str]
+    """What the user calls each row, such as its number in the file."""
+    doubts: tuple[Doubt, ...] = ()
+
+    def marks(self) -> list[str]:
+        """Each row's doubts, as in "imputed: age; far: chol". A row with none gets ""."""
+        marks: list[list[str]] = [[] for _ in self.names]
+        for doubt in self.doubts:
+            for row in doubt.rows:
+                marks[row].append(f"{doubt.kind}: {doubt.column}" if doubt.column else doubt.kind)
+        return ["; ".join(mark) for mark in marks]
+
+
 class Dataset(Protocol):
     def load(self, generator: torch.Generator) -> Tasks:
         """Read or draw the tasks. Every random choice comes from the generator."""
+
+
+@runtime_checkable
+class ReadsNewRows(Protocol):
+    """A dataset that reads rows for `predict`, and reports what it changed or doubts."""
+
+    @staticmethod
+    def read_new_rows(source: Any, inputs: Inputs) -> NewRows:
+        """`source` is a path, or an object from Python. `inputs` is what `load` described."""
+
+
+@runtime_checkable
+class ReadsInputs(Protocol):
+    """A dataset that reads rows for `predict` from a file, and has nothing to report."""
+
+    @staticmethod
+    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        """The rows, and a name for each."""

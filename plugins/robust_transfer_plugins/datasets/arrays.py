@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer.contracts import Inputs, Tasks
+from robust_transfer.contracts.data import LabelType
 from robust_transfer.errors import InputError, choices, require
 from robust_transfer_plugins.datasets.array_files import Archive, read_array
 from robust_transfer_plugins.datasets.assembly import Rows
@@ -19,6 +20,7 @@ from robust_transfer_plugins.datasets.names import Array, Names, find, fold, lis
 from robust_transfer_plugins.datasets.splitting import USES, Layout, uses_of
 
 _ROLES = ("x", "y", "task", "split", "group", "time")
+_LABEL_TYPES: dict[str, LabelType] = {"b": "boolean", "i": "integer", "u": "integer", "f": "float"}
 _CHANNELS = (1, 3, 4)
 # What astype(str) makes of a missing value.
 _MISSING = ("", "nan", "NaN", "<NA>", "NaT")
@@ -81,7 +83,8 @@ class Arrays(Labelled):
             "bytes": bool(x.dtype == np.uint8),
         }
         inputs = Inputs(x.shape[1:], names, encoding=encoding)
-        return self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
+        built = self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
+        return replace(built, label_type=_LABEL_TYPES.get(columns["y"].dtype.kind, "text"))
 
     @staticmethod
     def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
@@ -101,6 +104,8 @@ class Arrays(Labelled):
             f"{path} has shape {raw.shape}, but the model takes rows of shape "
             f"{tuple(inputs.shape)}, along a first axis.",
         )
+        if inputs.encoding.get("bytes") == "as_is":  # the model takes them in their own units
+            return torch.from_numpy(x.astype(np.float32)), [str(row) for row in range(len(x))]
         require(
             x.dtype != np.uint8 or inputs.encoding.get("bytes", True) or len(inputs.shape) == 3,
             f"{path} holds bytes, which stand for x / 255, but the model was trained on plain "

@@ -87,7 +87,8 @@ class Assembly(Splitting):
         require(self.source_size is None or self.source_size > 0, "source_size must be positive.")
         require(not (self.classes and self.class_groups), "Give classes or class_groups, not both.")
 
-    def plan(self, rows: Rows, generator: torch.Generator) -> Plan:
+    def plan(self, rows: Rows, generator: torch.Generator, *, hold_out: bool = True) -> Plan:
+        """Which rows each task gets. Without `hold_out`, the target's rows all train."""
         # A seed for each choice, so that the target's split leaves the sources as they were.
         seeds = torch.randint(2**62, (3,), generator=generator).tolist()
         split_seed, source_seed, shared_seed = seeds
@@ -109,6 +110,9 @@ class Assembly(Splitting):
         used, held = self._sources([p for p in sources if p.name not in lone], rows, source_seed)
         if idle := sorted({p.name for p in sources} - {p.name for p in used} - set(lone)):
             warnings.append(f"Sources with no training rows are left out: {listing(idle)}.")
+        if not hold_out:
+            whole = {"train": target, "test": target}
+            return Plan(used, held, whole, tuple(notes), tuple(warnings), ())
 
         labels = None if target.classes is None else Names(target.y, target.classes)
         split = self.divide(target.rows, labels, rows.layout, split_seed)

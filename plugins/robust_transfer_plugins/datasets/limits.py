@@ -11,6 +11,8 @@ MAX_TEXT_BYTES = 4 * 2**30
 MAX_BYTES = 16 * 2**30
 """Of any other file, of an archive's contents, and of the inputs in memory."""
 MAX_FEATURES = 100_000
+MAX_CATEGORY_BYTES = 256 * 2**20
+"""Of the indicators of columns with very many categories, unless the user sets their number."""
 MAX_TASKS = 50_000
 MAX_FILES = 5_000_000
 MAX_PIXELS = 80_000_000

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Inputs, Task, Tasks
+from robust_transfer.contracts.data import Inputs, NewRows, Task, Tasks
 from robust_transfer.errors import require
 from robust_transfer.randomness import derive
 from robust_transfer_plugins.datasets.augmentation import Augmentation
@@ -98,10 +98,16 @@ class Omniglot:
         )
 
     @staticmethod
-    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+    def read_new_rows(source: Any, inputs: Inputs) -> NewRows:
         """Image files are dark ink on white paper. Arrays are taken as they are."""
-        x, names = Pictures.read_inputs(path, inputs)
-        return (x if path.suffix.casefold() in (".npy", ".npz") else 255 - x), names
+        rows = Pictures.read_new_rows(source, inputs)
+        arrays = Path(source).suffix.casefold() in (".npy", ".npz")
+        return rows if arrays else replace(rows, x=255 - rows.x)
+
+    @classmethod
+    def read_inputs(cls, path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        rows = cls.read_new_rows(path, inputs)
+        return rows.x, rows.names
 
     def _alphabet(self, pool: "_Alphabets", names: Sequence[str], seed: int) -> str:
         if self.alphabet is not None:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Dataset, Inputs, Tasks
+from robust_transfer.contracts.data import Dataset, Doubt, Inputs, NewRows, Tasks
 from robust_transfer.errors import require
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import read_array
@@ -68,7 +68,7 @@ class Pictures(Assembly):
 
             def watched(row: int) -> "Image":
                 found = exposure.image(row)
-                seen["resized"] += self._cropped(found) != shape[1:]
+                seen["resized"] += _cropped(found, self.crop) != shape[1:]
                 seen["greyed"] += shape[0] == 1 and self.channels is None and has_colour(found)
                 return found
 
@@ -85,23 +85,16 @@ class Pictures(Assembly):
         return self._with_source(tasks, generator)
 
     @staticmethod
-    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+    def read_new_rows(source: Any, inputs: Inputs) -> NewRows:
         """New rows from an image, a folder or zip of images, or arrays of the model's shape."""
-        shape, crop = tuple(inputs.shape), inputs.encoding.get("crop")
-        if path.suffix.casefold() in (".npy", ".npz"):
-            return Arrays.read_inputs(path, Inputs(shape, encoding=_ARRAY_ENCODING))
-        if path.is_file() and "ubyte" in path.name:
-            raw = read_array(path)
-            require(raw.ndim == 3 and raw.dtype == np.uint8, f"{path} does not hold IDX images.")
-            x = stack(from_array(raw), np.arange(len(raw)), shape, crop)
-            return x, [str(row) for row in range(len(x))]
-        with ImageFiles(path) as files:
-            rows = np.arange(len(files.names))
-            return stack(lambda row: files.image(files.names[row]), rows, shape, crop), files.names
+        rows = _read_new_rows(Path(source), inputs)
+        as_is = inputs.encoding.get("bytes") == "as_is"  # the model takes pixels from 0 to 255
+        return replace(rows, x=rows.x.float()) if as_is else rows
 
-    def _cropped(self, image: "Image") -> tuple[int, int]:
-        limit = self.crop or max(image.size)
-        return min(image.height, limit), min(image.width, limit)
+    @classmethod
+    def read_inputs(cls, path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        rows = cls.read_new_rows(path, inputs)
+        return rows.x, rows.names
 
     def _shape(self, image: Callable[[int], "Image"], reference: Array) -> tuple[int, int, int]:
         sizes: Counter[tuple[int, int]] = Counter()
@@ -109,7 +102,7 @@ class Pictures(Assembly):
         if self.size is None or self.channels is None:
             for row in reference[:: -(-len(reference) // _SURVEYED)]:
                 found = image(row)
-                sizes[self._cropped(found)] += 1
+                sizes[_cropped(found, self.crop)] += 1
                 colour = colour or has_colour(found)
         channels = self.channels or (3 if colour else 1)
         if self.size is not None:
@@ -174,6 +167,50 @@ class _Exposure:
 
 
 _ARRAY_ENCODING = {"layout": "channels_last", "bytes": True}
+
+
+def _cropped(image: "Image", crop: int | None) -> tuple[int, int]:
+    limit = crop or max(image.size)
+    return min(image.height, limit), min(image.width, limit)
+
+
+def _read_new_rows(path: Path, inputs: Inputs) -> NewRows:
+    shape, crop = tuple(inputs.shape), inputs.encoding.get("crop")
+    if path.suffix.casefold() in (".npy", ".npz"):
+        encoding = {**_ARRAY_ENCODING, "bytes": inputs.encoding.get("bytes", True)}
+        return NewRows(*Arrays.read_inputs(path, Inputs(shape, encoding=encoding)))
+    if path.is_file() and "ubyte" in path.name:
+        raw = read_array(path)
+        require(raw.ndim == 3 and raw.dtype == np.uint8, f"{path} does not hold IDX images.")
+        return _new_images(from_array(raw), list(map(str, range(len(raw)))), path, shape, crop)
+    with ImageFiles(path) as files:
+        names = files.names
+        return _new_images(lambda row: files.image(names[row]), names, path, shape, crop)
+
+
+def _new_images(
+    image: Callable[[int], "Image"],
+    names: list[str],
+    path: Path,
+    shape: tuple[int, ...],
+    crop: int | None,
+) -> NewRows:
+    resized: list[int] = []
+
+    def watched(row: int) -> "Image":
+        found = image(row)
+        if _cropped(found, crop) != shape[1:]:
+            resized.append(int(row))
+        return found
+
+    x = stack(watched, np.arange(len(names)), shape, crop)
+    if not resized:
+        return NewRows(x, names)
+    message = (
+        f"{path}: {len(resized):,} of {len(names):,} images, such as {names[resized[0]]!r}, were "
+        f"resized to {shape[1]}×{shape[2]} pixels. The threat applies to the resized images."
+    )
+    return NewRows(x, names, (Doubt("resized", None, resized, message),))
 
 
 def stack(

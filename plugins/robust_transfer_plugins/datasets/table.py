@@ -10,19 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Inputs, Tasks
+from robust_transfer.contracts.data import Doubt, Inputs, NewRows, Tasks
 from robust_transfer.errors import require
-from robust_transfer_plugins.datasets import table_cells, table_features
+from robust_transfer_plugins.datasets import table_cells, table_features, table_new_rows
 from robust_transfer_plugins.datasets.assembly import Plan, Rows
 from robust_transfer_plugins.datasets.labels import Labelled
 from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
 from robust_transfer_plugins.datasets.splitting import TRAIN, USES, Layout
 from robust_transfer_plugins.datasets.table_columns import Columns, Page
 from robust_transfer_plugins.datasets.table_features import Feature
-from robust_transfer_plugins.datasets.table_files import Dialect, from_frame, read_sheet
+from robust_transfer_plugins.datasets.table_files import DataFrame, Dialect, from_frame, read_sheet
 from robust_transfer_plugins.datasets.table_paths import task_files
 
-_DECIMALS = {"auto": None, "point": ".", "comma": ",", ".": ".", ",": ","}
 _ROLES = ("label_column", "task_column", "split_column", "group_column", "time_column")
 
 
@@ -30,10 +29,11 @@ _ROLES = ("label_column", "task_column", "split_column", "group_column", "time_c
 class Table(Dialect, Labelled):
     """CSV, TSV, Parquet or Excel. Every column with no other role is a feature."""
 
-    path: Path | Mapping[str, Path] | tuple[Path, ...] | None = None
-    """A file; or, for one file a task, a folder, a list, or a mapping from the tasks' names."""
+    path: Path | DataFrame | Mapping[str, Path | DataFrame] | tuple[Path, ...] | None = None
+    """A file; or, for one file a task, a folder, a list, or a mapping from the tasks' names.
+    From Python, a DataFrame can stand for any file."""
     frame: Any = None
-    """From Python, a DataFrame, or a mapping from tasks' names to DataFrames."""
+    """Another place to give a DataFrame, or a mapping from tasks' names to DataFrames."""
     label_column: str
     task_column: str | None = None
     split_column: str | None = None
@@ -56,12 +56,18 @@ class Table(Dialect, Labelled):
     decimal: Literal["auto", "point", "comma", ".", ","] = "auto"
     match_case: bool = False
     """Whether labels, tasks and categories that differ only in letter case are different."""
+    max_categories: int | None = None
+    """Each column keeps this many of its most common categories. The rest encode as all zeros."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
             (self.path is None) != (self.frame is None),
             "Give path, the table's file or folder (or from Python a frame, but not both).",
+        )
+        require(
+            self.max_categories is None or self.max_categories > 0,
+            "max_categories must be positive.",
         )
         ways = [key for key in _ROLES[2:] if getattr(self, key)]
         require(len(ways) < 2, f"{' and '.join(ways)} each decide the split. Give only one.")
@@ -78,13 +84,52 @@ class Table(Dialect, Labelled):
         )
 
     def load(self, generator: torch.Generator) -> Tasks:
-        features, rows, kept = self._read()
-        plan = self.plan(rows, generator)
-        warnings = list(plan.warnings)
+        return self._load(generator, hold_out=True)
+
+    def load_for_training(self, generator: torch.Generator) -> Tasks:
+        """Every row of the target trains. Nothing is held out, so `test` is `train` again."""
+        return self._load(generator, hold_out=False)
+
+    @staticmethod
+    def read_new_rows(source: Any, inputs: Inputs) -> NewRows:
+        """A file's or a DataFrame's rows, and what was imputed, unknown or far out of range."""
+        doubts: list[Doubt] = []
+        x, names = table_new_rows.encode(source, inputs.encoding, doubts.append)
+        return NewRows(x, names, tuple(doubts))
+
+    @staticmethod
+    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
+        """Like `read_new_rows`, with each doubt as a Python warning."""
+        return table_new_rows.encode(
+            path, inputs.encoding, lambda doubt: python_warnings.warn(doubt.message, stacklevel=4)
+        )
+
+    def _load(self, generator: torch.Generator, *, hold_out: bool) -> Tasks:
+        table, found, rows, kept = self._read()
+        plan = self.plan(rows, generator, hold_out=hold_out)
         by_use = {use: kept[chosen] for use, chosen in _by_use(plan).items()}
-        impute = self.missing == "impute"
-        features = list(table_features.fitted(features, by_use, impute=impute, warnings=warnings))
-        table_features.check_width(features, len(kept))
+        impute, most = self.missing == "impute", self.max_categories
+        features = list(table_features.fitted(found, by_use, impute=impute, most=most))
+        parts = (*plan.sources, *plan.source_tests, *plan.target.values())
+        used = len(np.unique(np.concatenate([part.rows for part in parts])))
+        if most is None:
+            table_features.check_categories(features, used)
+        table_features.check_width(features, used)
+        inputs = self._inputs(features)
+        tasks = self.build(plan, lambda at: table_features.encode(features, kept[at]), inputs)
+        reference = by_use["reference"] if plan.sources else slice(0)
+        filled = impute and any(f.absent.any() and f.absent[reference].all() for f in features)
+        warnings = [] if most else _new_categories(found, features, by_use["held_out"])
+        return replace(
+            tasks,
+            warnings=(*tasks.warnings, *warnings),
+            positions={use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()},
+            filled_from_train=filled,
+            label_type=table.label_type(self.label_column),
+            origins=table.origins(),
+        )
+
+    def _inputs(self, features: Sequence[Feature]) -> Inputs:
         names = tuple(name for feature in features for name in feature.names)
         encoded = [feature.categories is not None for feature in features for _ in feature.names]
         encoding = {
@@ -96,43 +141,10 @@ class Table(Dialect, Labelled):
             "header": self.header and list(self.header),
             "label": self.label_column,
         }
-        inputs = Inputs((len(names),), names, tuple(np.flatnonzero(encoded).tolist()), encoding)
-        tasks = self.build(plan, lambda at: table_features.encode(features, kept[at]), inputs)
-        positions = {use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()}
-        reference = by_use["reference"] if plan.sources else slice(0)
-        filled = impute and any(f.absent.any() and f.absent[reference].all() for f in features)
-        return replace(
-            tasks, warnings=tuple(warnings), positions=positions, filled_from_train=filled
-        )
+        return Inputs((len(names),), names, tuple(np.flatnonzero(encoded).tolist()), encoding)
 
-    @staticmethod
-    def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
-        """New rows, named by their number in the file. Columns are found by name."""
-        encoding, header = inputs.encoding, inputs.encoding["header"]
-        dialect = Dialect(delimiter=encoding["delimiter"], header=header and tuple(header))
-        sheet = read_sheet(path, dialect, [column["name"] for column in encoding["columns"]])
-        page = Page(sheet, _DECIMALS[encoding["decimal"]])
-        table = Columns([page], encoding["missing_values"], encoding["match_case"])
-        features = []
-        for column in encoding["columns"]:
-            name = table.header(column["name"], "The model needs all of its features")
-            if column["categories"] is None:
-                feature = table_features.numeric(table, name, "The model needs one there.")
-            else:
-                found = table_features.categorical(table, name)
-                feature = found.restricted(column["categories"], encoding["match_case"])
-                if (unseen := feature.values == -2).any():
-                    problem = "{} is a new category, so it is encoded as none of the known ones."
-                    fault = table.fault(int(unseen.argmax()), name, problem)
-                    python_warnings.warn(str(fault), stacklevel=2)
-            if column["fill"] is None:
-                advice = "Only a model trained with data.missing=impute can fill it in."
-                table.refuse(feature.absent, name, f"{{}} is a missing value. {advice}")
-            features.append(replace(feature, fill=column["fill"]))
-        return table_features.encode(features, np.arange(len(table))), list(map(str, page.numbers))
-
-    def _read(self) -> tuple[list[Feature], Rows, Array]:
-        """The features of every row, what is known of the kept rows, and which those are."""
+    def _read(self) -> tuple[Columns, list[Feature], Rows, Array]:
+        """The table, the features of every row, facts about the kept rows, and which those are."""
         notes: list[str] = []
         skipped: list[str] = []
         pages = self._pages(notes, skipped)
@@ -159,21 +171,24 @@ class Table(Dialect, Labelled):
         layout = Layout(*(values.get(key) for key in _ROLES[2:]))
         warnings = tuple(dict.fromkeys([*skipped, *table.warnings]))
         rows = Rows(labels, tasks and _at(tasks, kept), layout, (note, *notes), warnings)
-        return features, rows, kept
+        return table, features, rows, kept
 
     def _pages(self, notes: list[str], warnings: list[str]) -> dict[str, Page]:
         """Each sheet under the task that it stands for, or under "" if it is the only one."""
-        decimal = _DECIMALS[self.decimal]
-        if self.frame is not None:
-            frames = self.frame if isinstance(self.frame, Mapping) else {"": self.frame}
-            require(frames, "data.frame is empty.")
-            return {
-                name: Page(from_frame(frame, f"data.frame.{name}".rstrip(".")), decimal)
-                for name, frame in frames.items()
-            }
-        files = task_files(self.path or (), notes, warnings)
-        expected = [self.label_column]
-        return {name: Page(read_sheet(p, self, expected), decimal) for name, p in files.items()}
+        decimal = table_cells.DECIMALS[self.decimal]
+        given = self.path if self.frame is None else self.frame
+        if not isinstance(given, Mapping):
+            one = self.frame is not None or isinstance(given, DataFrame)
+            given = {"": given} if one else task_files(given, notes, warnings)
+        require(given, "data.path names no files.")
+        pages = {}
+        for name, source in given.items():
+            if self.frame is None and isinstance(source, Path):
+                sheet = read_sheet(source, self, [self.label_column])
+            else:
+                sheet = from_frame(source, f"The DataFrame {name!r}" if name else "The DataFrame")
+            pages[name] = Page(sheet, decimal)
+        return pages
 
     def _features(
         self, table: Columns, roles: Mapping[str, str], notes: list[str]
@@ -278,7 +293,8 @@ class Table(Dialect, Labelled):
         if self.missing == "error":
             name = min(gaps, key=lambda column: gaps[column].argmax())
             advice = (
-                "Set data.missing to impute or drop (or, if it is a name, data.missing_values)."
+                "Add data.missing=impute to fill in every such value (or data.missing=drop to "
+                "leave such rows out). If it is a name, take it out of data.missing_values."
             )
             table.refuse(gaps[name], name, f"{{}} is a missing value. {advice}")
         incomplete = np.logical_or.reduce(list(gaps.values()))
@@ -309,6 +325,21 @@ class Table(Dialect, Labelled):
 
 def _at(column: Any, rows: Array) -> Any:
     return replace(column, codes=column.codes[rows]) if isinstance(column, Names) else column[rows]
+
+
+def _new_categories(found: Sequence[Feature], fitted: Sequence[Feature], rows: Array) -> list[str]:
+    """A warning for each column in which more than a few held-out rows have new categories."""
+    warnings = []
+    for before, after in zip(found, fitted, strict=True):
+        if before.categories is not None:
+            new = before.values[rows][after.values[rows] == table_features.UNKNOWN]
+            if len(new) > 0.01 * len(rows):
+                warnings.append(
+                    f"Held-out rows have categories of {before.name!r} that no training or source "
+                    f"row has: {listing([before.categories[code] for code in np.unique(new)])}. "
+                    "They are encoded as none of the known ones."
+                )
+    return warnings
 
 
 def _by_use(plan: Plan) -> dict[str, Array]:

@@ -11,6 +11,8 @@ from robust_transfer_plugins.datasets.names import Array, Names, fold, number, s
 from robust_transfer_plugins.datasets.table_files import Cells
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
+DECIMALS = {"auto": None, "point": ".", "comma": ",", ".": ".", ",": ","}
+TRUTHS = {"true": "1", "false": "0"}
 # Among numbers these can only mean "no value". Among names they may be names.
 _MISSING_NUMBERS = ("none", "-", "--", "–", "—", ".", "<na>", "n.a.")
 ERRORS = r"^(#[¡¿]?[\p{Lu}/0_]+[!?]|Err:\d{3}|#{4,})$"
@@ -78,6 +80,16 @@ def among(text: Cells, words: Collection[str]) -> Array:
     return _mask(pc.is_in(pc.utf8_lower(text), pa.array(["", *(word.lower() for word in words)])))
 
 
+def truths_as_digits(cells: Cells) -> Cells:
+    """TRUE and FALSE, in any letter case, become 1 and 0."""
+    import pyarrow.compute as pc
+
+    text = as_text(cells)
+    for word, digit in TRUTHS.items():
+        text = pc.replace_substring_regex(text, f"(?i)^{word}$", digit)
+    return text
+
+
 def decimal_votes(text: Cells) -> dict[str, int]:
     """How many cells are numbers only under each decimal mark."""
     point, comma = (matching(text, _pattern(mark)) for mark in ".,")
@@ -85,9 +97,12 @@ def decimal_votes(text: Cells) -> dict[str, int]:
 
 
 def as_numbers(
-    cells: Cells, decimal: str | None, missing: Collection[str], *, firm: bool
+    cells: Cells, decimal: str | None, missing: Collection[str], *, firm: bool, truths: bool = False
 ) -> Numbers:
-    """`decimal` is the file's mark, if known. Unless it is `firm`, the column's own cells win."""
+    """`decimal` is the file's mark, if known. Unless it is `firm`, the column's own cells win.
+
+    With `truths`, TRUE and FALSE are the numbers 1 and 0.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -98,7 +113,7 @@ def as_numbers(
 
     values = _plain_numbers(cells, decimal)
     if values is None:
-        text = as_text(cells)
+        text = truths_as_digits(cells) if truths else as_text(cells)
         absent = among(text, [*missing, *_MISSING_NUMBERS])
         values = _plain_numbers(pc.if_else(absent, "nan", text), decimal)
     if values is not None:
@@ -145,18 +160,23 @@ def as_names(text: Cells, *, match_case: bool) -> tuple[Names, list[list[str]]]:
     spellings = pc.unique(text)
     codes = pc.index_in(text, spellings).to_numpy(zero_copy_only=False)
     listed = [" ".join(spelling.split()) for spelling in spellings.to_pylist()]
-    whole = all(re.fullmatch(r"-?\d+|", key(s)) for s in listed)
+    whole = all(re.fullmatch(r"-?\d+|", key(s)) and fold(s) not in TRUTHS for s in listed)
     variants: dict[str, list[str]] = {}
     for code in np.argsort(-np.bincount(codes, minlength=len(listed)), kind="stable"):
         variants.setdefault(key(listed[code], match_case), []).append(listed[code])
     shown = [key(s) if whole else variants[key(s, match_case)][0] for s in listed]
     merged = [sorted(set(group)) for group in variants.values()]
-    cased = [group for group in merged if len(group) > len({key(s) for s in group}) and not whole]
+    cased = [
+        group
+        for group in merged
+        if len(group) > len({key(s) for s in group}) and not re.fullmatch(r"-?\d+", key(group[0]))
+    ]
     return Names.spelt(codes, shown), cased
 
 
 def key(name: str, match_case: bool = False) -> str:
-    """What two spellings of one name share. 5.0 is 5, but a code such as 01 is not 1."""
+    """What two spellings of one name share. 5.0 is 5 and TRUE is 1, but the code 01 is not 1."""
+    name = TRUTHS.get(name.casefold(), name)
     if re.fullmatch(r"[+-]?(0|[1-9]\d{0,14})([.,]0{1,2})?|[+-]?\d+\.\d+e[+-]\d+|-?\d+\.0+", name):
         value = number(name.replace(",", "."))
         return spell(value) if value.is_integer() else name

@@ -1,11 +1,13 @@
 """One or more sheets as a single table, whose messages name the file, row and column."""
 
+import difflib
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from robust_transfer.contracts.data import LabelType
 from robust_transfer.errors import InputError, choices, require
 from robust_transfer_plugins.datasets import table_cells as cells
 from robust_transfer_plugins.datasets.names import Array, Names, fold, listing, number
@@ -19,12 +21,13 @@ _SAMPLE = 500
 class Page:
     """A sheet without its empty rows and columns, with columns found by name."""
 
-    def __init__(self, sheet: Sheet, decimal: str | None) -> None:
+    def __init__(self, sheet: Sheet, decimal: str | None, *, keep_empty_rows: bool = False) -> None:
         import pyarrow as pa
 
         self.origin, self._delimiter, self.firm = sheet.origin, sheet.delimiter, decimal is not None
         self._decimal = decimal
-        empty = np.arange(len(sheet.numbers))
+        self.has_padding = sheet.has_padding
+        empty = np.arange(0 if keep_empty_rows else len(sheet.numbers))
         for column in sheet.columns:
             if len(empty) and not pa.types.is_nested(column.type):
                 part = column if len(empty) == len(column) else column.take(empty)
@@ -83,14 +86,14 @@ class Page:
         stored = not re.search("string|dictionary", str(column.type))
         return self._typed.get(header, np.full(len(column), stored))
 
-    def values(self, name: str, missing: Collection[str]) -> cells.Numbers:
+    def values(self, name: str, missing: Collection[str], truths: bool) -> cells.Numbers:
         header, column = self.column(name, "data")
         written = cells.as_numbers(
-            self._written(header, column), self.decimal, missing, firm=self.firm
+            self._written(header, column), self.decimal, missing, firm=self.firm, truths=truths
         )
         if (typed := self._typed.get(header)) is None:
             return written
-        stored = cells.as_numbers(cells.only(column, typed), ".", missing, firm=True)
+        stored = cells.as_numbers(cells.only(column, typed), ".", missing, firm=True, truths=truths)
         values = np.where(typed, stored.values, written.values)
         return cells.Numbers(values, stored.text | written.text, written.ambiguous)
 
@@ -146,6 +149,11 @@ def _without(column: Cells, rows: Array) -> Cells:
     return pa.chunked_array([c for p in pieces for c in getattr(p, "chunks", [p])], column.type)
 
 
+def _is_misspelt(word: str, common: Sequence[str]) -> bool:
+    """Whether a rare name is near a common one. Numbered names, such as ward 12, always are."""
+    return not re.search(r"\d", word) and bool(difflib.get_close_matches(word, common, 1, 0.65))
+
+
 class Columns:
     """The rows of all the pages, in order."""
 
@@ -156,6 +164,12 @@ class Columns:
 
     def __len__(self) -> int:
         return sum(self.sizes)
+
+    def origins(self) -> dict[str, Array]:
+        """Each row's file, and its number there."""
+        files = np.array([page.origin for page in self.pages], dtype=object)
+        numbers = np.concatenate([page.numbers for page in self.pages])
+        return {"file": np.repeat(files, self.sizes), "file_row": numbers}
 
     def header(self, name: str, key: str) -> str:
         """The first page's spelling of a column that every page must have."""
@@ -202,6 +216,23 @@ class Columns:
     def is_declared_categorical(self, name: str) -> bool:
         return any("dictionary" in str(page.column(name, "data")[1].type) for page in self.pages)
 
+    def holds_truths(self, name: str) -> bool:
+        """Whether the cells are TRUE and FALSE, perhaps with some written as 1 and 0."""
+        text = self.text(name)
+        plain = cells.among(text, [*self.missing, "0", "1", "0.0", "1.0"])
+        return bool(not plain.all() and (plain | cells.among(text, cells.TRUTHS)).all())
+
+    def label_type(self, name: str) -> LabelType:
+        """The type that the column is stored in, or that pandas would give its text."""
+        kinds = " ".join(str(page.column(name, "data")[1].type) for page in self.pages)
+        written = any(page.has_padding for page in self.pages)
+        if "string" in kinds and not written and not self.typed(name).any():
+            return "text"
+        if self.holds_truths(name):
+            return "boolean"
+        fractional = cells.matching(self.text(name), r"^-?\d+[.,]\d").any()
+        return "float" if fractional or re.search("float|double", kinds) else "integer"
+
     def holds_durations(self, name: str) -> bool:
         """Whether the cells are stored as durations or times of day, whose unit is arbitrary."""
         kinds = [str(page.column(name, "data")[1].type) for page in self.pages]
@@ -211,13 +242,22 @@ class Columns:
             return False
         return bool((typed & cells.matching(self.text(name), _DURATION)).any())
 
-    def numbers(self, name: str, advice: str, *, optional: bool = False) -> Array | None:
-        """NaN marks a missing value. An `optional` column that is mostly text gives None."""
-        parts = [page.values(name, self.missing) for page in self.pages]
+    def numbers(
+        self, name: str, advice: str, *, optional: bool = False, truths: bool = False
+    ) -> Array | None:
+        """NaN marks a missing value. With `truths`, TRUE and FALSE are 1 and 0.
+
+        An `optional` column gives None if it is mostly text, or mixes TRUE and FALSE with 1 and 0.
+        """
+        parts = [page.values(name, self.missing, truths) for page in self.pages]
         values, text = (np.concatenate([getattr(p, a) for p in parts]) for a in ("values", "text"))
         if text.any():
             self._refuse_errors(name, self.text(name))
-        if optional and text.sum() > (~np.isnan(values)).sum():
+        if (
+            optional
+            and text.any()
+            and (text.sum() > (~np.isnan(values)).sum() or self.holds_truths(name))
+        ):
             return None
         self.refuse(text, name, f"{{}} is not a number. {advice}")
         for start, part in zip(np.cumsum([0, *self.sizes]), parts, strict=False):
@@ -256,11 +296,12 @@ class Columns:
 
         text = self.text(name)
         self._refuse_errors(name, text)
-        self.refuse(
-            cells.matching(text, r"\n.*[,;\t|].*(\n|$)"),
-            name,
-            "{} runs over several rows. Is a quotation mark left open?",
-        )
+        if any(page.has_padding for page in self.pages):
+            self.refuse(
+                cells.matching(text, r"\n.*[,;\t|].*(\n|$)"),
+                name,
+                "{} runs over several rows. Is a quotation mark left open?",
+            )
         absent = cells.among(text, () if only_empty_is_missing else self.missing)
         names, merged = cells.as_names(pc.filter(text, ~absent), match_case=self.match_case)
         if merged:
@@ -271,10 +312,13 @@ class Columns:
             )
         counts = np.bincount(names.codes, minlength=1)
         if counts.min() == 1 and np.median(counts) >= 10:
-            lone = [names.names[code] for code in np.flatnonzero(counts == 1)]
-            self.warnings.append(
-                f"In the column {name!r}, only one row has {listing(lone)}. Is it a misspelling?"
-            )
+            common = [names.names[code] for code in np.flatnonzero(counts >= 10)]
+            lone = [names.names[code] for code in np.flatnonzero(counts == 1)[:20]]
+            if lone := [word for word in lone if _is_misspelt(word, common)]:
+                self.warnings.append(
+                    f"In the column {name!r}, only one row has {listing(lone)}. "
+                    "Is it a misspelling?"
+                )
         codes = np.full(len(self), -1)
         codes[~absent] = names.codes
         return Names(codes, names.names), absent

@@ -16,6 +16,8 @@ from robust_transfer_plugins.datasets.names import Array, fold, listing
 from robust_transfer_plugins.datasets.table_columns import Columns
 
 MOST_INFERRED_CATEGORIES = 1000
+UNKNOWN = -2
+"""The code of a category that the model does not know."""
 _INDEX_NAMES = ("index", "idx", "id", "#", "row", "row id", "row_id", "rowid", "no", "no.", "nr")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[Dd]$")
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4})([ T].*)?$"
@@ -32,6 +34,8 @@ class Feature:
     categories: tuple[str, ...] | None = None
     fill: float | int | None = None
     """What stands in for a missing value."""
+    range: Sequence[float] | None = None
+    """The least and the greatest number in the source and training rows."""
 
     @property
     def absent(self) -> Array:
@@ -44,14 +48,16 @@ class Feature:
         return [f"{self.name}={category}" for category in self.categories]
 
     def restricted(self, categories: Sequence[str], match_case: bool) -> "Feature":
-        """With codes into other categories. One that is not among them gets the code -2."""
+        """With codes into other categories. One that is not among them is `UNKNOWN`."""
         index = {cells.key(name, match_case): code for code, name in enumerate(categories)}
-        codes = [index.get(cells.key(name, match_case), -2) for name in self.categories or ()]
+        codes = [index.get(cells.key(name, match_case), UNKNOWN) for name in self.categories or ()]
         return Feature(self.name, np.take([*codes, -1], self.values), tuple(categories))
 
     def imputing(self, *choices: Array) -> "Feature":
         """Fill with the median, or the most common category, of the first rows that have any."""
         present = ~self.absent
+        if self.categories is not None:
+            present &= self.values != UNKNOWN
         known = next((self.values[r][present[r]] for r in choices if present[r].any()), None)
         require(known is not None, f"The column {self.name!r} has no values to impute from.")
         assert known is not None
@@ -61,11 +67,11 @@ class Feature:
 
     def describe(self) -> dict[str, Any]:
         categories = None if self.categories is None else list(self.categories)
-        return {"name": self.name, "categories": categories, "fill": self.fill}
+        return {"name": self.name, "categories": categories, "fill": self.fill, "range": self.range}
 
 
 def numeric(table: Columns, name: str, advice: str) -> Feature:
-    return Feature(name, np.asarray(table.numbers(name, advice), dtype=np.float32))
+    return Feature(name, np.asarray(table.numbers(name, advice, truths=True), dtype=np.float32))
 
 
 def categorical(table: Columns, name: str) -> Feature:
@@ -94,7 +100,7 @@ def inferred(table: Columns, name: str, *, chosen: bool) -> Feature | str:
         require(not chosen, f"data.columns: {name!r} holds dates. Turn them into numbers first.")
         return "holds dates (data.time_column splits by them)"
     quantities = cells.matching(text, _QUANTITY)
-    if quantities.sum() > filled / 2:
+    if quantities.sum() > filled / 2 and not table.holds_truths(name):
         odd = quantities & ~cells.matching(text, r"^[+-]?\d+$")
         problem = "{} is not a plain number. Remove its unit or sign, check data.decimal, or list"
         table.refuse(odd, name, f"{problem} the column in data.categorical or data.drop.")
@@ -121,22 +127,35 @@ def _counts_rows(table: Columns, name: str, values: Array) -> bool:
 
 
 def fitted(
-    features: Sequence[Feature], rows: Mapping[str, Array], *, impute: bool, warnings: list[str]
+    features: Sequence[Feature], rows: Mapping[str, Array], *, impute: bool, most: int | None
 ) -> Iterator[Feature]:
-    """Features whose categories and fills owe nothing to the `held_out` rows."""
+    """Features whose categories, ranges and fills come from the `reference` and `train` rows.
+
+    A column keeps its `most` common categories.
+    """
+    seen = np.union1d(rows["reference"], rows["train"])
     for feature in features:
+        values = feature.values[seen][~feature.absent[seen]]
         if feature.categories is not None:
-            seen = np.union1d(feature.values[rows["reference"]], feature.values[rows["train"]])
-            known = [feature.categories[code] for code in seen if code >= 0]
-            unseen = np.setdiff1d(feature.values[rows["held_out"]], [-1, *seen])
-            if len(unseen):
-                warnings.append(
-                    f"Held-out rows have categories of {feature.name!r} that no training or source "
-                    f"row has: {listing([feature.categories[code] for code in unseen])}. "
-                    "They are encoded as none of the known ones."
-                )
-            feature = feature.restricted(known, match_case=True)
+            codes, counts = np.unique(values, return_counts=True)
+            codes = np.sort(codes[np.argsort(-counts, kind="stable")[:most]])
+            feature = feature.restricted([feature.categories[c] for c in codes], match_case=True)
+        elif len(values):
+            feature = replace(feature, range=[float(values.min()), float(values.max())])
         yield feature.imputing(rows["reference"], rows["train"]) if impute else feature
+
+
+def check_categories(features: Sequence[Feature], rows: int) -> None:
+    """Refuse columns with so many categories that their indicators would fill memory."""
+    wide = [f for f in features if len(f.categories or ()) > MOST_INFERRED_CATEGORIES]
+    count = sum(len(feature.categories or ()) for feature in wide)
+    require(
+        4 * count * rows <= limits.MAX_CATEGORY_BYTES,
+        f"data: {listing([feature.name for feature in wide])} has {count:,} categories. One "
+        f"feature for each, on {rows:,} rows, takes {4 * count * rows / 2**30:.1f} GiB of "
+        "memory, and training takes several times that. Keep only the most common ones, as "
+        "with data.max_categories=100, or list the column in data.drop.",
+    )
 
 
 def check_width(features: Sequence[Feature], rows: int) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -35,6 +35,13 @@ _VISIBLE = re.compile(r"\S")
 _HEAD_ROWS, _HEAD_CHARACTERS = 200, 4_000_000
 
 
+@runtime_checkable
+class DataFrame(Protocol):
+    """Recognises a pandas DataFrame in a config without importing pandas."""
+
+    def itertuples(self) -> Any: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Sheet:
     origin: str
@@ -47,6 +54,8 @@ class Sheet:
     """By a text column's place, which cells were numbers or dates. Python has spelt those."""
     index: Collection[str] = ()
     """The headers of a DataFrame's index."""
+    has_padding: bool = True
+    """Whether people laid the cells out, as in CSV and Excel, so that empty rows mean nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +88,7 @@ def read_sheet(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet
 def from_frame(frame: Any, origin: str) -> Sheet:
     import pandas as pd
     import pyarrow as pa
+    import pyarrow.compute as pc
 
     require(isinstance(frame, pd.DataFrame), f"{origin} must be a pandas DataFrame.")
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
@@ -86,12 +96,16 @@ def from_frame(frame: Any, origin: str) -> Sheet:
     columns, typed = [], {}
     for place, (_, series) in enumerate(frame.items()):
         try:
-            columns.append(pa.array(_ordinary(series), from_pandas=True))
+            column = pa.array(_ordinary(series), from_pandas=True)
         except (pa.ArrowException, TypeError, OverflowError):  # a column of mixed types
-            columns.append(pa.array(series.astype("string"), from_pandas=True))
+            column = pa.array(series.astype("string"), from_pandas=True)
             typed[place] = _typed(series)
+        if pa.types.is_boolean(column.type):  # spelt as pandas writes them to a CSV file
+            column, typed[place] = pc.if_else(column, "True", "False"), series.notna().to_numpy()
+        columns.append(column)
     headers = [str(name) for name in frame.columns]
-    return Sheet(origin, headers, columns, np.arange(len(frame)), typed=typed, index=_spelt(named))
+    numbers = np.arange(len(frame))
+    return Sheet(origin, headers, columns, numbers, None, typed, _spelt(named), has_padding=False)
 
 
 def _ordinary(series: Any) -> Any:
@@ -126,7 +140,8 @@ def _parquet(path: Path) -> Sheet:
             for name, column in zip(table.column_names, table.columns, strict=True)
         ]
         index = [name for name in frame.get("index_columns", ()) if isinstance(name, str)]
-    return Sheet(str(path), table.column_names, columns, np.arange(len(table)) + 1, index=index)
+    numbers = np.arange(len(table)) + 1
+    return Sheet(str(path), table.column_names, columns, numbers, index=index, has_padding=False)
 
 
 def _periods(column: Cells, kind: str) -> Cells:

@@ -1,6 +1,6 @@
 """Which files a table's `path` stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from robust_transfer.errors import require
@@ -12,12 +12,9 @@ _PROSE_STEMS = ("readme", "license", "licence")
 
 
 def task_files(
-    path: Path | Mapping[str, Path] | Sequence[Path], notes: list[str], warnings: list[str]
+    path: Path | Sequence[Path], notes: list[str], warnings: list[str]
 ) -> dict[str, Path]:
     """Each file under the task that it stands for, or under "" if it is the only one."""
-    if isinstance(path, Mapping):
-        require(path, "data.path names no files.")
-        return dict(path)
     if isinstance(path, Path):
         if not path.is_dir():
             return {"": path}
