@@ -1,21 +1,16 @@
 """Users' text: read whichever editor saved it, and written so that it stays text."""
 
-import codecs
 import csv
 import io
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import chardet
+
 from robust_transfer.errors import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -44,14 +39,14 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252, or it is cut short.")
+    return decode(raw, str(path))
+
+
+def decode(raw: bytes | bytearray, origin: str) -> str:
+    """The text of a file's bytes. `origin` names the file in the error."""
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    try:
+        return raw.decode(encoding or "")
+    except (UnicodeDecodeError, LookupError) as error:
+        problem = "is not text in UTF-8, UTF-16 or Windows-1252, or it is cut short."
+        raise InputError(f"{origin} {problem}") from error

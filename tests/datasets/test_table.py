@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from robust_transfer import InputError
-from robust_transfer.text import csv_safe
+from robust_transfer.text import csv_safe, read_text
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.table import Table
 
@@ -68,6 +68,9 @@ FORMS = {
     "tabs": csv(sep="\t"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": csv(sep="\t").encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "end-of-file mark": CLEAN + "\x1a",
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "old mac": CLEAN.replace("\n", "\r"),
     "title": "Visits, by outcome\n\n" + CLEAN,
@@ -102,6 +105,30 @@ def test_other_formats(load, read, assert_clean):
         assert_clean(load("table", **source, **SETTINGS))
     assert_clean(read(csv(header=False), header=list(FRAME)))
     assert_clean(read(csv(sep=" ").replace(" no", "   no"), delimiter="space"))
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zip"])
+def test_compressed_files(load, assert_clean, ending, monkeypatch):
+    path = Path(f"t.csv.{ending}")
+    FRAME.to_csv(path, sep=";", decimal=",", encoding="cp1252", index=False)
+    assert_clean(load("table", path=path, **SETTINGS))
+    Path("sites").mkdir()
+    for site, frame in FRAME.groupby("site"):
+        frame.drop(columns="site").to_csv(f"sites/{site}.csv.{ending}", index=False)
+    assert_clean(load("table", path="sites", label_column="outcome", target_task="NA"))
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="limit of 1,000 bytes"):
+        patch.setattr(limits, "MAX_TEXT_BYTES", 1000)
+        load("table", path=path, **SETTINGS)
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(InputError, match=f"t.csv.{ending} cannot be read"):
+        load("table", path=path, **SETTINGS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_at_the_end_of_a_long_file(encoding):
+    text = "1.25,no\n" * 100_000 + "2,Köln\n"
+    Path("t.csv").write_bytes(text.encode(encoding))
+    assert read_text(Path("t.csv"), max_bytes=10**7) == text
 
 
 def test_one_file_a_task(load, assert_clean):

@@ -10,6 +10,7 @@ from robust_transfer.contracts import Task
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.prepare.checks import every_task
 from robust_transfer.experiment.prepare.provenance import resolved_config
+from robust_transfer.experiment.prepare.threats import feature_budgets
 from robust_transfer.experiment.running.recording import describe_threat
 
 _LISTED = 12
@@ -36,12 +37,25 @@ def preview(job: Job) -> dict[str, Any]:
             "range": [min(ends), max(ends)],
         },
         "threat": describe_threat(job.config.threat, job.registry),
+        "budgets": _budgets(job),
         "bounds": list(choose_bounds(job.config.bounds, job.outline(), job.registry)),
         "baselines": list(job.baselines),
         "notes": list(tasks.notes),
         "warnings": list(job.warnings),
         "config": resolved_config(job.config, job.layer, job.registry),
     }
+
+
+def _budgets(job: Job) -> dict[str, float] | None:
+    """The most that each column can change, in its own units. Categories share their column's."""
+    inputs, found = job.tasks.described_inputs, feature_budgets(job.config.threat, job.tasks.train)
+    if found is None:
+        return None
+    budgets: dict[str, float] = {}
+    for index, budget in enumerate(found.tolist()):
+        column = inputs.column(index)
+        budgets[column] = max(float(f"{budget:.6g}"), budgets.get(column, 0))
+    return budgets
 
 
 def _task(task: Task) -> dict[str, Any]:
@@ -65,6 +79,9 @@ def print_preview(description: Mapping[str, Any]) -> None:
         if target[key]
     ]
     sources = [f"{s['name']} ({s['rows']:,} rows, {s['kind']})" for s in description["sources"]]
+    budgets = description["budgets"] or {}
+    limits = [f"{name} ±{budget:.4g}" for name, budget in budgets.items() if budget]
+    fixed = [name for name, budget in budgets.items() if not budget]
     lowest, highest = inputs["range"]
     lines = {
         "Target": f"{target['name']}, {target['kind']}: {', '.join(sizes)} rows",
@@ -73,6 +90,8 @@ def print_preview(description: Mapping[str, Any]) -> None:
         "Inputs": f"shape {tuple(inputs['shape'])}, from {lowest:.6g} to {highest:.6g}",
         "Features": inputs["features"] and _listed(inputs["features"], 60),
         "Threat": description["threat"],
+        "Budgets": limits and _listed(limits, 60 if inputs["features"] else _LISTED),
+        "Fixed": fixed and _listed(fixed, 60),
         "Bounds": _listed(description["bounds"], 60),
         "Baselines": _listed(description["baselines"]),
     }

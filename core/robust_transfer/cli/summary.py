@@ -112,10 +112,12 @@ def _bracket(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
     # Rounded outwards, so that the printed bracket still holds.
     lower = math.floor(1000 * metrics["guarantee/robust_error_lower"]) / 1000
     upper = math.ceil(1000 * metrics["guarantee/robust_error_upper"]) / 1000
+    # With shots, the rows left for testing are no sample of the whole.
+    mix = ", at the test rows' mix of classes," if details.get("sampling") == "shots" else ""
     sentence = (
         f"With {100 * (1 - details['delta']):.10g}% confidence, this model's true error under "
-        f"the worst allowed change is between {lower:.1%} and {upper:.1%}, if the test rows are "
-        "independent draws from the data that it will meet."
+        f"the worst allowed change{mix} is between {lower:.1%} and {upper:.1%}, if the test rows "
+        "are independent draws from the data that it will meet."
     )
     if "target/test/certified_error" not in metrics:
         sentence += " No certifier applied, so the upper end says nothing."

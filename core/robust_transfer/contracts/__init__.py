@@ -2,6 +2,7 @@
 
 from robust_transfer.contracts.abilities import (
     AdvisingAttack,
+    AdvisingThreat,
     CheapCertifier,
     ChecksInputs,
     DependsOnData,
@@ -12,6 +13,7 @@ from robust_transfer.contracts.abilities import (
     HasTrainingAttack,
     SelectiveAttack,
     SelectiveCertifier,
+    SizedOnTarget,
     StagedAttack,
     StagedCertifier,
 )
@@ -40,7 +42,17 @@ from robust_transfer.contracts.bound import (
     Unavailable,
 )
 from robust_transfer.contracts.certifier import Certifier, CertifyProblem
-from robust_transfer.contracts.data import Dataset, Inputs, Task, TaskKind, Tasks
+from robust_transfer.contracts.data import (
+    Dataset,
+    Doubt,
+    Inputs,
+    NewRows,
+    ReadsInputs,
+    ReadsNewRows,
+    Task,
+    TaskKind,
+    Tasks,
+)
 from robust_transfer.contracts.defaults import (
     BaselineCandidate,
     DefaultCandidate,
@@ -75,6 +87,7 @@ PROTOCOLS: dict[str, type] = {
 __all__ = [
     "PROTOCOLS",
     "AdvisingAttack",
+    "AdvisingThreat",
     "Algorithm",
     "Attack",
     "AttackProblem",
@@ -94,6 +107,7 @@ __all__ = [
     "DefaultCandidate",
     "DependsOnData",
     "Described",
+    "Doubt",
     "Enclosed",
     "Enumerable",
     "Episodes",
@@ -108,10 +122,13 @@ __all__ = [
     "Inputs",
     "Loss",
     "LossConstants",
+    "NewRows",
     "Piecewise",
     "Projectable",
     "Quantity",
     "Ranked",
+    "ReadsInputs",
+    "ReadsNewRows",
     "Regularizer",
     "Representation",
     "RunOutline",
@@ -121,6 +138,7 @@ __all__ = [
     "SelectiveCertifier",
     "Setup",
     "Situation",
+    "SizedOnTarget",
     "SolverStage",
     "Stage",
     "StagedAttack",

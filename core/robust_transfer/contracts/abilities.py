@@ -83,7 +83,27 @@ class DependsOnData(Protocol):
     """A threat with settings that come from the data, such as a scale for each feature."""
 
     def for_tasks(self, tasks: Tasks) -> Threat:
-        """The threat with those settings filled in."""
+        """The threat with those settings filled in. `tasks.test` holds the training rows again.
+
+        If the result depends on the target's rows, bounds on those rows are withheld.
+        """
+
+
+@runtime_checkable
+class SizedOnTarget(Protocol):
+    """A threat whose given settings may have been measured on the target by an earlier run."""
+
+    @property
+    def sized_on_target(self) -> bool:
+        """True withholds the bounds on the training rows. False leaves it to the host's check."""
+
+
+@runtime_checkable
+class AdvisingThreat(Protocol):
+    """A threat that can tell when its settings suit the data poorly."""
+
+    def advice_for(self, tasks: Tasks) -> Sequence[str]:
+        """Warnings for the user. It is asked as configured, before any `for_tasks`."""
 
 
 @runtime_checkable

@@ -67,6 +67,11 @@ class Inputs:
     encoding: Mapping[str, Any] = field(default_factory=dict)
     """Whatever the dataset needs to read new rows in the same way."""
 
+    def column(self, index: int) -> str:
+        """The column that a feature comes from. A fixed feature `ward=a` is one of `ward`'s."""
+        name = self.names[index] if self.names else str(index)
+        return name.partition("=")[0] if index in self.fixed else name
+
 
 @dataclass(frozen=True, eq=False)
 class Tasks:

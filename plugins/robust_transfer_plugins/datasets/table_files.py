@@ -15,7 +15,7 @@ from typing import IO, Any, Protocol, runtime_checkable
 import numpy as np
 
 from robust_transfer.errors import InputError, require
-from robust_transfer.text import read_text
+from robust_transfer.text import decode
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.names import Array, find, fold, listing, spell
 
@@ -23,12 +23,16 @@ Cells = Any
 """A pyarrow array. pyarrow is slow to import and has no annotations."""
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".xlsx", ".xlsm", ".parquet", ".pq")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 UNSAVED = "#UNSAVED_FORMULA!"
 """Stands in for a formula with no saved value, which is a fault only in a column that is used."""
 _MISTAKEN = {
     b"\xd0\xcf\x11\xe0": "an old or locked Excel file. Save it as .xlsx.",
     b"\x93NUM": "an array. Use the dataset `arrays`.",
-    **dict.fromkeys((b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"(\xb5/\xfd"), "compressed. Unpack it."),
+    **dict.fromkeys(
+        (b"\x1f\x8b", b"BZh9", b"\xfd7zX", b"(\xb5/\xfd"),
+        f"compressed. Unpack it, or end its name in the right one of {', '.join(COMPRESSED)}.",
+    ),
 }
 _DELIMITERS = "\t;,|"
 _VISIBLE = re.compile(r"\S")
@@ -73,11 +77,13 @@ class Dialect:
 def read_sheet(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
     """The table in a file. Its header is the first full row with one of the expected names."""
     limits.check_file(path)
+    expected = {fold(name) for name in expected}
+    if path.suffix.casefold() in COMPRESSED:
+        return _delimited(path, dialect, expected)
     with limits.reading(path, "a table"), path.open("rb") as file:
         start = file.read(4)
     for mark, what in _MISTAKEN.items():
         require(not start.startswith(mark), f"{path} is {what}")
-    expected = {fold(name) for name in expected}
     if start == b"PAR1" or path.suffix.casefold() in (".parquet", ".pq"):
         return _parquet(path)
     if start == b"PK\3\4" or path.suffix.casefold() in (".xlsx", ".xlsm"):
@@ -227,8 +233,24 @@ def _spelt(values: Iterable[Any]) -> list[str]:
     return [spell(value) for value in values]
 
 
+def _text(path: Path) -> str:
+    """The file's text, unpacked if its name says that it is compressed."""
+    from pandas.io.common import get_handle
+
+    most = min(limits.MAX_TEXT_BYTES, limits.most_expanded(path))
+    raw = bytearray()
+    with (
+        limits.reading(path, "a table"),
+        get_handle(path, "rb", compression="infer", is_text=False) as file,
+    ):
+        while chunk := file.handle.read(2**24):
+            raw += chunk
+            require(len(raw) <= most, f"{path} holds more than the limit of {most:,} bytes.")
+    return decode(raw, str(path))
+
+
 def _delimited(path: Path, dialect: Dialect, expected: Collection[str]) -> Sheet:
-    text = read_text(path, max_bytes=limits.MAX_TEXT_BYTES).rstrip("\x1a")
+    text = _text(path).rstrip("\x1a")
     require(text and not text.isspace(), f"{path} is empty.")
     delimiters = {"tab": "\t", "\\t": "\t", "space": "\t", None: _DELIMITERS}.get(
         dialect.delimiter, dialect.delimiter or ""

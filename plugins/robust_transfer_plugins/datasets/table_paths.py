@@ -5,7 +5,7 @@ from pathlib import Path
 
 from robust_transfer.errors import require
 from robust_transfer_plugins.datasets.names import listing
-from robust_transfer_plugins.datasets.table_files import SUFFIXES
+from robust_transfer_plugins.datasets.table_files import COMPRESSED, SUFFIXES
 
 _PROSE_SUFFIXES = (".names", ".md", ".rst", ".pdf", ".doc", ".docx")
 _PROSE_STEMS = ("readme", "license", "licence")
@@ -19,7 +19,7 @@ def task_files(
         if not path.is_dir():
             return {"": path}
         path = _tables(path, notes, warnings)
-    files = {file.stem: file for file in path}
+    files = {_unpacked(file).stem: file for file in path}
     require(files, "data.path names no files.")
     require(
         len(files) == len(path),
@@ -30,13 +30,13 @@ def task_files(
 
 def _tables(folder: Path, notes: list[str], warnings: list[str]) -> list[Path]:
     found = [p for p in sorted(folder.iterdir()) if not p.name.startswith((".", "~$"))]
-    tables = [p for p in found if p.suffix.casefold() in SUFFIXES]
+    tables = [p for p in found if _unpacked(p).suffix.casefold() in SUFFIXES]
     require(
         tables or not any(folder.glob("*=*/**/*.parquet")),
         f"data.path: {folder} is a partitioned Parquet table. Save it as one file, as in "
         "pandas.read_parquet(FOLDER).to_parquet(FILE).",
     )
-    others = [p for p in found if p.suffix.casefold() not in SUFFIXES]
+    others = [p for p in found if p not in tables]
     only = f", only {listing([p.name for p in others])}" if others else ""
     require(tables, f"data.path: {folder} holds no tables ({', '.join(SUFFIXES)}){only}.")
     if prose := [p.name for p in others if _is_prose(p)]:
@@ -47,6 +47,11 @@ def _tables(folder: Path, notes: list[str], warnings: list[str]) -> list[Path]:
             "it as .csv or .xlsx, or list the files in data.path."
         )
     return tables
+
+
+def _unpacked(path: Path) -> Path:
+    """north.csv.gz stands for north.csv."""
+    return path.with_suffix("") if path.suffix.casefold() in COMPRESSED else path
 
 
 def _is_prose(path: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Ball, Tasks
+from robust_transfer.contracts import Ball, Inputs, Tasks
 from robust_transfer.errors import require
 from robust_transfer_plugins.threats import features, geometry
 
@@ -43,18 +43,10 @@ class NormBall:
     def for_tasks(self, tasks: Tasks) -> Self:
         """Fold names, fixed features and standard deviations into one `scale` for each feature."""
         inputs = tasks.described_inputs
-        fixed = list(inputs.fixed)
-        if self.fixed is not None:
-            fixed = features.feature_indices(self.fixed, inputs, "fixed")
+        fixed = self._fixed(inputs)
         if not fixed and self.units == "raw" and not isinstance(self.scale, Mapping):
             return self
-        probe = torch.ones(1, *inputs.shape, dtype=torch.float64)
-        scale, origin = probe.flatten().clone(), self.scale_origin
-        if isinstance(self.scale, Mapping):
-            named = features.feature_indices(list(self.scale), inputs, "scale")
-            scale[named] = scale.new_tensor(list(self.scale.values()))
-        elif self.scale:
-            scale = (probe * features.spread(self.scale, probe, "scale")).flatten()
+        scale, origin = self._given_scale(inputs), self.scale_origin
         if self.units == "std":
             deviation, origin = features.deviations(tasks)
             scale *= deviation
@@ -62,6 +54,36 @@ class NormBall:
         return replace(
             self, scale=tuple(scale.tolist()), fixed=(), units="raw", scale_origin=origin
         )
+
+    @property
+    def sized_on_target(self) -> bool:
+        """True for the resolved config of a run that took deviations from its training rows."""
+        return (self.scale_origin or "").endswith(features.TARGET_ROWS)
+
+    def advice_for(self, tasks: Tasks) -> list[str]:
+        inputs = tasks.described_inputs
+        fixed, free = self._fixed(inputs), self.eps * self._given_scale(inputs) > 0
+        free[fixed] = False
+        starved = features.without_spread(tasks, free) if self.units == "std" else []
+        if isinstance(self.scale, Mapping):  # a budget that is given by name is meant
+            named = features.feature_indices(list(self.scale), inputs, "scale")
+            free[[index for group in named for index in group]] = False
+        return [*starved, *features.indicators(tasks, free, fixed)]
+
+    def _fixed(self, inputs: Inputs) -> list[int]:
+        if self.fixed is None:
+            return list(inputs.fixed)
+        return [i for group in features.feature_indices(self.fixed, inputs, "fixed") for i in group]
+
+    def _given_scale(self, inputs: Inputs) -> Tensor:
+        """`scale` as one number for each feature."""
+        ones = torch.ones(1, *inputs.shape, dtype=torch.float64)
+        if not isinstance(self.scale, Mapping):
+            return (ones * features.spread(self.scale or (1.0,), ones, "scale")).flatten()
+        scale, named = ones.flatten(), features.feature_indices(list(self.scale), inputs, "scale")
+        for indices, value in zip(named, self.scale.values(), strict=True):
+            scale[indices] = value
+        return scale
 
     def check(self, x: Tensor) -> None:
         require(

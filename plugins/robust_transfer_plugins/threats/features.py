@@ -1,16 +1,19 @@
 """What threats share: the domain, each feature's share of a budget, and checks of inputs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import torch
+import yaml
 from torch import Tensor
 
 from robust_transfer import InputError
-from robust_transfer.contracts import Inputs, Tasks
+from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.errors import choices, require
 
 Domain = tuple[float, float] | tuple[tuple[float, float], ...] | None
+TARGET_ROWS = "target's training rows"
 
 
 def spread(values: Sequence[float], x: Tensor, what: str) -> Tensor:
@@ -98,19 +101,74 @@ def check_domain(domain: Domain, x: Tensor) -> None:
     )
 
 
-def feature_indices(features: Sequence[str], inputs: Inputs, key: str) -> list[int]:
-    """Positions of features given by name, or by number when they have no names."""
-    names = inputs.names or [str(index) for index in range(torch.Size(inputs.shape).numel())]
-    positions = {name.strip().casefold(): index for index, name in enumerate(names)}
+def feature_indices(features: Sequence[str], inputs: Inputs, key: str) -> list[list[int]]:
+    """For each name, the position of that feature, or those of that column's categories.
+
+    Features that have no names are given by number.
+    """
+    names = feature_names(inputs)
+    positions: dict[str, list[int]] = {}
+    for index in inputs.fixed:
+        positions.setdefault(inputs.column(index).strip().casefold(), []).append(index)
+    positions |= {name.strip().casefold(): [index] for index, name in enumerate(names)}
     for feature in features:
         known = feature.strip().casefold() in positions
         require(known, f"threat.{key}: there is no feature {feature!r}. {choices(feature, names)}")
     return [positions[feature.strip().casefold()] for feature in features]
 
 
+def feature_names(inputs: Inputs) -> Sequence[str]:
+    return inputs.names or [str(index) for index in range(torch.Size(inputs.shape).numel())]
+
+
 def deviations(tasks: Tasks) -> tuple[Tensor, str]:
     """Each feature's standard deviation, and the rows that it was taken over."""
-    used = {id(task.x): task for task in tasks.sources or [tasks.train]}.values()
-    rows = torch.cat([task.inputs().flatten(1) for task in used])
-    whose = "source" if tasks.sources else "target's training"
-    return rows.std(dim=0, correction=0).double(), f"the {len(rows):,} {whose} rows"
+    rows = _flat_rows(tasks.sources or [tasks.train])
+    whose = "source rows" if tasks.sources else TARGET_ROWS
+    return rows.std(dim=0, correction=0).double(), f"the {len(rows):,} {whose}"
+
+
+def without_spread(tasks: Tasks, free: Tensor) -> list[str]:
+    """A warning for the `free` features that `units: std` gives no budget, or almost none."""
+    deviation, origin = deviations(tasks)
+    in_target = _flat_rows([tasks.train]).std(dim=0, correction=0)
+    starved = free & (deviation <= 0.01 * in_target)
+    inputs = tasks.described_inputs
+    if not starved.any():
+        return []
+    names = [repr(feature_names(inputs)[index]) for index in starved.nonzero()[:, 0].tolist()]
+    more = f" and {len(names) - 12:,} more" * (len(names) > 12)
+    return [
+        f"threat.units=std leaves no budget, or almost none, for the features that hardly vary in "
+        f"{origin}: {', '.join(names[:12])}{more}. No figure covers a change in them. Give budgets "
+        "in the features' own units, with threat.units=raw and threat.scale, or list them in "
+        "threat.fixed if they cannot change."
+    ]
+
+
+def indicators(tasks: Tasks, free: Tensor, fixed: Sequence[int]) -> list[str]:
+    """A warning for the `free` columns that hold only 0 and 1, which a threat makes fractions."""
+    inputs = tasks.described_inputs
+    if not inputs.names:
+        return []
+    rows = _flat_rows([*tasks.sources, tasks.train])
+    zero, one = rows == 0, rows == 1
+    found = (free & (zero | one).all(0) & zero.any(0) & one.any(0)).nonzero()[:, 0].tolist()
+    if not found:
+        return []
+    columns = list(dict.fromkeys(map(inputs.column, found)))
+    listed = yaml.safe_dump(
+        list(dict.fromkeys([*map(inputs.column, fixed), *columns])),
+        default_flow_style=True,
+        allow_unicode=True,
+        width=math.inf,
+    )
+    return [
+        f"These columns hold only 0 and 1, yet the threat moves them by fractions: "
+        f"{', '.join(map(repr, columns))}. If they cannot change, set "
+        f"threat.fixed={listed.strip()}."
+    ]
+
+
+def _flat_rows(tasks: Iterable[Task]) -> Tensor:
+    return torch.cat([task.inputs().flatten(1) for task in {id(t.x): t for t in tasks}.values()])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer.contracts import (
+    AdvisingThreat,
     Attack,
     AttackSetting,
     ChecksInputs,
@@ -16,6 +17,7 @@ from robust_transfer.contracts import (
     DependsOnData,
     Described,
     Scalable,
+    SizedOnTarget,
     Tasks,
     Threat,
 )
@@ -41,6 +43,14 @@ class Union:
     def for_tasks(self, tasks: Tasks) -> Self:
         filled = (t.for_tasks(tasks) if isinstance(t, DependsOnData) else t for t in self.threats)
         return replace(self, threats=tuple(filled))
+
+    @property
+    def sized_on_target(self) -> bool:
+        return any(isinstance(t, SizedOnTarget) and t.sized_on_target for t in self.threats)
+
+    def advice_for(self, tasks: Tasks) -> list[str]:
+        advising = [threat for threat in self.threats if isinstance(threat, AdvisingThreat)]
+        return [warning for threat in advising for warning in threat.advice_for(tasks)]
 
     def check(self, x: Tensor) -> None:
         for threat in self.threats:

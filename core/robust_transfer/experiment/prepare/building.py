@@ -10,7 +10,7 @@ from robust_transfer.config.convert import Converter, check_keys
 from robust_transfer.config.layers import ConfigSource, Layer, read
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Dataset, DependsOnData, Setup, Situation, Tasks, Threat
+from robust_transfer.contracts import Dataset, Setup, Situation, Tasks, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
 from robust_transfer.experiment.prepare.checks import check_job, check_tasks
@@ -26,6 +26,11 @@ from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import fingerprint
 from robust_transfer.experiment.prepare.ranking import check_ranking
 from robust_transfer.experiment.prepare.screening import screen
+from robust_transfer.experiment.prepare.threats import (
+    fit_threat,
+    threat_advice,
+    with_rounding_doubts,
+)
 from robust_transfer.experiment.prepare.units import bytes_fit_domain, with_bytes_as_they_are
 from robust_transfer.experiment.reuse.loading import stored_model
 from robust_transfer.randomness import isolated, stream
@@ -125,8 +130,8 @@ def _job(
     settings = with_defaults(layer, situation, converter, algorithm_name)
     config: Config = converter.build(Config, settings.resolved(), "")
     algorithm, threat = config.algorithm, config.threat
-    if isinstance(threat, DependsOnData):
-        config = replace(config, threat=threat.for_tasks(tasks))
+    fitted = fit_threat(threat, tasks)
+    config = replace(config, threat=fitted.threat)
     bind = getattr(config.representation, "for_auxiliary", None)
     if bind:
         config = replace(config, representation=bind(library.models))
@@ -146,8 +151,9 @@ def _job(
             f"Use {_users_of_auxiliary(registry)}, or a representation that is built from them."
         )
     warnings += check_job(config, setup, tasks, registry)
-    unique = tuple(dict.fromkeys(warnings))
-    job = Job(config, layer, tasks, setup, registry, unique, library=library)
+    tasks = with_rounding_doubts(config.threat, tasks)
+    unique = tuple(dict.fromkeys([*warnings, *tasks.warnings, *threat_advice(threat, tasks)]))
+    job = Job(config, layer, tasks, setup, registry, unique, {}, library, fitted.saw_target)
     check_ranking(job)
     return job
 

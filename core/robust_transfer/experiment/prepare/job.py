@@ -25,6 +25,8 @@ class Job:
     baselines: Mapping[str, "Job"] = field(default_factory=dict)
     library: Library = field(default_factory=Library)
     """The auxiliary models, and what is known of them."""
+    threat_saw_target: bool = False
+    """Whether the threat's settings may depend on the target's training rows."""
 
     def outline(self, facts: Mapping[str, Any] | None = None) -> RunOutline:
         return RunOutline(

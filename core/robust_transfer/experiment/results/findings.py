@@ -19,7 +19,7 @@ from robust_transfer.experiment.results.measure import (
     source_metrics,
     split_metrics,
 )
-from robust_transfer.experiment.results.outcomes import write_outcomes
+from robust_transfer.experiment.results.outcomes import write_outcomes, write_split
 from robust_transfer.experiment.results.pictures import draw_examples
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import final_bounds
@@ -64,7 +64,8 @@ def held_out_plan(job: Job) -> Plan:
 def write_held_out(artifacts: Path, job: Job, report: Report) -> None:
     threat = describe_threat(job.config.threat, job.registry)
     draw_examples(artifacts / "examples.png", job.tasks.test, report, threat)
-    write_outcomes(artifacts / "rows.csv", job.tasks.test, report)
+    write_outcomes(artifacts / "rows.csv", job.tasks, report)
+    write_split(artifacts / "split.csv", job.tasks)
 
 
 def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, float]:
@@ -89,6 +90,7 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "threat": describe_threat(job.config.threat, job.registry),
         "delta": job.config.evaluation.delta,
         "tolerance": job.config.evaluation.tolerance,
+        "sampling": tasks.sampling,
         "caveats": list(tasks.caveats),
         "notes": list(tasks.notes),
         "attack_names": [name_of(attack) for attack in job.config.evaluation.attacks],

@@ -1,5 +1,6 @@
 """A model's reports, and the metrics that are read from them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.attacking import refusal
-from robust_transfer.contracts import AttackSetting, Fitted, Task
+from robust_transfer.contracts import AttackSetting, Fitted, FromScratch, Task
 from robust_transfer.evaluation import Plan, Report, assess
 from robust_transfer.evaluation.subject import outputs_of, placement
 from robust_transfer.experiment.prepare.job import Job
@@ -112,8 +113,9 @@ def _source_models(fits: Mapping[str, Fitted]) -> Iterator[tuple[str, nn.Module]
 def compare_with_baselines(
     job: Job, metrics: Mapping[str, float], baselines: Mapping[str, Mapping[str, float]]
 ) -> tuple[dict[str, float], list[str]]:
-    """The gains over scratch, and a warning for each rival that does better under attack."""
-    gains, warnings = {}, []
+    """The gains over scratch, and a warning for each rival that is clearly better under attack."""
+    gains: dict[str, float] = {}
+    warnings = []
     measure = "error" if "target/test/attacked_error" in metrics else "loss"
     for label, theirs in baselines.items():
         other = job.baselines[label].config
@@ -125,9 +127,13 @@ def compare_with_baselines(
             key = f"target/test/attacked_{name}"
             if not (same_rule[name] and key in metrics and key in theirs):
                 continue
-            if label == "scratch":
-                gains[f"transfer/{name}_gain"] = theirs[key] - metrics[key]
-            if name == measure and theirs[key] < metrics[key]:
+            gain, algorithm = theirs[key] - metrics[key], other.algorithm
+            if label == "scratch" or (
+                isinstance(algorithm, FromScratch) and algorithm.from_scratch
+            ):
+                gain_key = f"transfer/{name}_gain"
+                gains[gain_key] = min(gain, gains.get(gain_key, gain))
+            if name == measure and -gain > _noise(name, metrics[key], len(job.tasks.test)):
                 warnings.append(
                     f"The baseline {label!r} beats this run: its attacked test {name} is "
                     f"{theirs[key]:.4g} against {metrics[key]:.4g}."
@@ -142,3 +148,9 @@ def compare_with_baselines(
             f"{constant:.4g} under any attack, against {ours:.4g}."
         )
     return gains, warnings
+
+
+def _noise(measure: str, value: float, rows: int) -> float:
+    """About one standard error of a mean over the test rows. A smaller gap may be luck."""
+    spread = math.sqrt(value * (1 - value)) if measure == "error" else abs(value)
+    return spread / math.sqrt(rows)

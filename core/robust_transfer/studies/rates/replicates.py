@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from robust_transfer.config.convert import Converter
-from robust_transfer.contracts import DependsOnData, Task, Threat
+from robust_transfer.contracts import Task, Threat
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.prepare.checks import check_tasks, every_task
 from robust_transfer.experiment.prepare.provenance import fingerprint
+from robust_transfer.experiment.prepare.threats import fit_threat
 from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer.experiment.running.learning import Learner, stage_cache
 from robust_transfer.randomness import isolated, stream
@@ -139,9 +140,12 @@ def _reseeded(job: Job, threat: Threat, seed: int) -> Job:
         tasks = job.config.data.load(stream(seed, "data"))
     tasks = replace(tasks, source_tests=())
     check_tasks(tasks, job.registry.name_of(job.config.data))
-    threat = threat.for_tasks(tasks) if isinstance(threat, DependsOnData) else threat
+    fitted = fit_threat(threat, tasks)
+    threat = fitted.threat
     config, setup = replace(job.config, seed=seed, threat=threat), replace(job.setup, threat=threat)
-    return replace(job, config=config, setup=setup, tasks=tasks)
+    return replace(
+        job, config=config, setup=setup, tasks=tasks, threat_saw_target=fitted.saw_target
+    )
 
 
 def _neighbour(job: Job) -> Task:
