@@ -109,6 +109,17 @@ def test_an_evaluation_does_not_pass_for_a_model_trained_under_its_threat(swept,
     Store(uri).client.delete_run(linked)
 
 
+def test_a_model_does_not_beat_itself_under_a_weaker_attack(swept, store, table):
+    origin = swept.runs[0]
+    weak = reevaluate(origin["run_id"], [store, "experiment=weak", "evaluation.attacks=none"])
+    assert weak.metrics[ATTACKED] < origin["metrics"][ATTACKED]
+    compared = table(weak.run_id, origin["run_id"], "--no-baselines", "--by", "attacked")
+    (row,) = compared["rows"]
+    assert row["metrics"][ATTACKED]["mean"] == origin["metrics"][ATTACKED]
+    assert set(row["evaluations"]) == {weak.run_id, origin["run_id"]} and not compared["winners"]
+    Store(store.partition("=")[2]).client.delete_run(weak.run_id)
+
+
 def test_regression_without_a_tolerance_is_compared_by_its_loss(store, capsys, uri):
     x = np.random.default_rng(0).normal(size=(120, 3))
     np.savez("rows.npz", x=x, y=x @ [1.0, -2.0, 0.5])

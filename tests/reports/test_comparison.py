@@ -190,3 +190,43 @@ def test_rows_that_differ_only_in_eps_make_a_line():
     runs = [record(20, config=eps(0.2)), record(10), record(90, config=eps(0.3) | lam(5))]
     (line,) = curves.row_lines(compare(runs))
     assert line.points["attacked"] == [(0.1, 0.05), (0.2, 0.1)]
+
+
+def attack(name):
+    return {"evaluation": {"attacks": [{"name": name}], "tolerance": None}}
+
+
+def test_evaluations_of_one_model_are_one_row_at_their_worst_case():
+    trained = record(40, certified=False)
+    of_it = {"details": {"evaluation_of": trained.run_id}, "certified": False}
+    weak = record(5, config=attack("random"), **of_it)
+    better = record(20, config=lam(2), certified=False)
+    comparison = compare([trained, weak, better])
+    assert [entry.row.metrics[ATTACKED].mean for entry in comparison.entries] == [0.1, 0.2]
+    assert comparison.winners[0].run.run_id == better.run_id
+
+    elsewhere = record(np.roll(first(30), 100), config=attack("square"), **of_it)
+    (entry,) = compare([trained, weak, elsewhere]).entries
+    assert entry.row.metrics[ATTACKED].mean == 0.35
+    assert entry.row.bracket[0] == pytest.approx(binomtest(70, 200).proportion_ci().low)
+    faced = {value for key, value in entry.row.settings.items() if "attacks" in key}
+    assert faced == {"auto", "random", "square"}
+
+
+def test_models_that_faced_different_attacks_are_ranked_only_by_certificates():
+    runs = [record(40), record(5, config={**lam(2), **attack("random")})]
+    by_attack, by_proof = compare(runs, "attacked"), compare(runs, "certified")
+    assert not by_attack.winners and "no winner among rows 1, 2" in wording.legend(by_attack)
+    assert {wording.difference(by_attack, entry) for entry in by_attack.entries} == {"–"}
+    assert by_proof.winners and "attacked" not in by_proof.entries[1].differences
+
+
+def test_a_table_hides_the_settings_that_follow_from_a_method():
+    def baseline(value):
+        config = {"algorithm": {"name": "scratch", "lam": value, "epochs": value}, "attack": "a"}
+        return record(60, method="scratch", config=config, is_baseline=True)
+
+    mine = [record(20 + value, config=lam(value), given=("algorithm.lam",)) for value in (1, 2)]
+    comparison = compare([mine[0], baseline(5)])
+    assert comparison.keys and not comparison.shown
+    assert compare([*mine, baseline(5), baseline(6)]).shown == ["algorithm.lam"]

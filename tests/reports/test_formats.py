@@ -76,24 +76,34 @@ def test_markdown(awkward):
 
 
 def test_latex_keeps_its_columns_and_runs_no_command_of_the_users(awkward):
-    text = tables.to_latex(awkward)
-    lines = [line for line in text.splitlines()[1:] if not line.startswith(("%", r"\hline"))]
-    assert lines.pop() == r"\end{tabular}" and len(lines) == 7
-    bare = [re.sub(r"\\[&%$#_{}]|\$-\$", "", line) for line in lines]
-    assert len({line.count("&") for line in bare}) == 1
-    assert not set("%$#_^~") & set("".join(bare))
-    commands = set(re.findall(r"\\([a-z]+)", "".join(bare)))
-    assert all(name.startswith("text") or name == "char" for name in commands)
+    found = re.findall(r"begin{tabular}.*\n((?s:.*?))\\end{tabular}", tables.to_latex(awkward))
+    assert len(found) == 2
+    for text in found:
+        lines = [line for line in text.splitlines() if line != r"\hline"]
+        bare = [re.sub(r"\\[&%$#_{}]|\$-\$|\\hspace{0pt}", "", line) for line in lines]
+        assert len(lines) == 7 and len({line.count("&") for line in bare}) == 1
+        assert not set("%$#_^~") & set("".join(bare))
+        commands = set(re.findall(r"\\([a-z]+)", "".join(bare)))
+        assert all(name.startswith("text") or name == "char" for name in commands)
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-def test_latex_compiles(awkward):
-    body = tables.to_latex(awkward)
+@pytest.mark.parametrize("seeds", [0, 1, 3])
+def test_latex_compiles_and_fits_a_page(awkward, seeds):
+    def config(size):
+        return {"algorithm": {"name": "mtrl", **{f"some_long_key_{k}": size for k in range(9)}}}
+
+    runs = [
+        record(50 * size + 9 * seed, seed=seed, config=config(size), method="non_robust_source")
+        for size in (1, 3)
+        for seed in range(seeds)
+    ]
+    body = tables.to_latex(compare(runs) if runs else awkward)
     source = f"\\documentclass{{article}}\\begin{{document}}\n{body}\\end{{document}}\n"
     Path("table.tex").write_text(source, encoding="utf-8")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "table.tex"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == 0 and "Overfull" not in done.stdout, done.stdout
 
 
 def test_terminal(awkward, capsys):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from rich import box
-from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -19,18 +18,14 @@ def print_comparison(comparison: Comparison | None, studies: Sequence[StudyRecor
     if comparison is None:
         return
     names, figures = tables.names(comparison), tables.figures(comparison)
-    columns = (*zip(*names, strict=True), *zip(*figures, strict=True))
-    if comparison.keys and sum(max(map(cell_len, c)) + 2 for c in columns) - 2 > console.width:
-        settings = [["#", "settings that differ"]] + [
-            [str(entry.number), "  ".join(wording.settings(comparison, entry))]
-            for entry in comparison.entries
-        ]
-        console.print(_table(comparison, settings, [[] for _ in settings]), "")
-        names = [line[:2] for line in names]
-    console.print(_table(comparison, names, figures), "")
+    apart = comparison.shown and tables.width(names) + tables.width(figures) + 2 > console.width
+    console.print(_table(comparison, [line[:2] for line in names] if apart else names, figures), "")
     console.print(wording.legend(comparison))
     for winner in comparison.winners:
         console.print("\n" + " ".join(wording.verdict(comparison, winner)))
+    if apart:
+        settings = tables.settings(comparison)
+        console.print("", _table(comparison, settings, [[] for _ in settings]))
     if warned := [e.number for e in comparison.entries if any(r.warnings for r in e.row.runs)]:
         rows = wording.listed("row", warned)
         console.print(f"\nThere are warnings on {rows}: --html and --json list them.")

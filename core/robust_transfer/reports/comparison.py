@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from robust_transfer.errors import require
 from robust_transfer.reports.cautions import cautions
+from robust_transfer.reports.columns import telling
+from robust_transfer.reports.evaluations import ATTACKS, bracket, join_evaluations
 from robust_transfer.reports.paired import Difference, Rows, paired_difference
 from robust_transfer.reports.records import RunRecord
 from robust_transfer.reports.rows import Row, blocks, group
-from robust_transfer.reports.settings import differing
-from robust_transfer.theory.holdout import clopper_pearson_lower, clopper_pearson_upper
+from robust_transfer.reports.settings import differing, part
 
 LEVELS = ("clean", "attacked", "certified")
 
@@ -27,6 +28,8 @@ class Entry:
     """The number of the block's best row."""
     differences: Mapping[str, Difference]
     """This row minus the best, at each level where runs could be paired."""
+    ranked: bool = True
+    """False where the block's rows faced different attacks, and attacked error would rank them."""
 
 
 @dataclass(frozen=True)
@@ -53,36 +56,44 @@ class Comparison:
     entries: Sequence[Entry]
     winners: Sequence[Winner]
     warnings: Sequence[str]
+    shown: Sequence[str] = ()
+    """The keys that a table shows. The rest follow from each row's method."""
 
     def metric(self, level: str) -> str:
         return f"target/test/{level}_{self.measure}"
 
 
 def compare(runs: Sequence[RunRecord], by: str | None = None) -> Comparison:
+    candidates, runs = len(runs), join_evaluations(runs)
     measure = "error" if all("target/test/clean_error" in r.metrics for r in runs) else "loss"
     by, delta = by or _usual_level(runs, measure), min(run.details["delta"] for run in runs)
-    keys = [f"target/test/{level}_{measure}" for level in (by, "attacked", "certified", "clean")]
     require(
-        by == "attacked" or any(keys[0] in run.metrics for run in runs),
+        by == "attacked" or any(f"target/test/{by}_{measure}" in run.metrics for run in runs),
         f"None of these runs has a {by} test {measure} to rank by.",
     )
     entries: list[Entry] = []
     winners, ranked = [], blocks(group(runs), measure)
     for index, block in enumerate(ranked, start=1):
+        # A weaker attack makes a model look better, so unequal attacks decide nothing.
+        unequal = bool(differing([part(row.settings, ATTACKS) for row in block]))
+        order = (by, "attacked", "certified", "clean")
+        levels = [level for level in order if not (unequal and level == "attacked")]
+        keys, fair = [f"target/test/{level}_{measure}" for level in levels], by in levels
         block.sort(key=lambda r: [r.metrics[k].mean if k in r.metrics else math.inf for k in keys])
         best, first = block[0], len(entries) + 1
         for number, row in enumerate(block, start=first):
-            differences = {} if row is best else _differences(row, best, measure, delta)
-            entries.append(Entry(number, index, row, first, differences))
-        if keys[0] in best.metrics and sum(len(row.runs) for row in block) > 1:
+            gaps = {} if row is best or not fair else _differences(row, best, measure, delta)
+            gaps = {level: gap for level, gap in gaps.items() if level in levels}
+            entries.append(Entry(number, index, row, first, gaps, fair))
+        if fair and keys[0] in best.metrics and sum(len(row.runs) for row in block) > 1:
             run = min(best.runs, key=lambda r: [r.metrics.get(key, math.inf) for key in keys])
-            winners.append(Winner(entries[first - 1], run, *_bracket(run, delta / len(runs))))
+            winners.append(Winner(entries[first - 1], run, *bracket(run, delta / candidates)))
     rows = [entry.row for entry in entries]
-    shown = differing([row.settings for row in rows])
+    keys = differing([row.settings for row in rows])
     if all(row.method == row.settings.get("algorithm.name") for row in rows):
-        shown = [key for key in shown if key != "algorithm.name"]
-    warnings = cautions(ranked, measure)
-    return Comparison(measure, by, delta, len(runs), shown, entries, winners, warnings)
+        keys = [key for key in keys if key != "algorithm.name"]
+    warnings, shown = cautions(ranked, measure), telling(rows, keys)
+    return Comparison(measure, by, delta, candidates, keys, entries, winners, warnings, shown)
 
 
 def _usual_level(runs: Sequence[RunRecord], measure: str) -> str:
@@ -92,17 +103,6 @@ def _usual_level(runs: Sequence[RunRecord], measure: str) -> str:
         run.metrics[key] < run.metrics.get(constant, math.inf) for run in runs
     )
     return "certified" if useful else "attacked"
-
-
-def _bracket(run: RunRecord, delta: float) -> tuple[float | None, float | None]:
-    rows = run.details["test_rows"]
-
-    def end(level: str, bound: Callable[..., float]) -> float | None:
-        if (error := run.metrics.get(f"target/test/{level}_error")) is None:
-            return None
-        return bound(errors=round(error * rows), rows=rows, delta=delta / 2)
-
-    return end("attacked", clopper_pearson_lower), end("certified", clopper_pearson_upper)
 
 
 def _pairs(one: Row, other: Row) -> list[tuple[RunRecord, RunRecord]]:

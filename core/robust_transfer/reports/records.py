@@ -47,10 +47,23 @@ class RunRecord:
     baselines: tuple[str, ...] = ()
     """The ids of its baselines."""
     read: Reader = lambda name: None
+    is_baseline: bool = False
+    given: tuple[str, ...] = ()
+    """The keys that the user set."""
+    evaluations: tuple[str, ...] = ()
+    """The runs that this record joins, if the model was evaluated more than once."""
+    joined: dict[str, NDArray[np.float64]] | None = None
+    """The rows' outcomes over all of those runs."""
+
+    @property
+    def trained_in(self) -> str:
+        return str(self.details.get("evaluation_of", self.run_id))
 
     @cached_property
     def outcomes(self) -> dict[str, NDArray[np.float64]]:
         """Each test row's figures, such as `attacked_error`. Empty if the table is damaged."""
+        if self.joined is not None:
+            return self.joined
         try:
             header, *lines = csv.reader(io.StringIO((self.read("rows.csv") or b"").decode()))
             columns = dict(zip(header, zip(*lines, strict=True), strict=True))
@@ -142,12 +155,21 @@ def _as_evaluation(store: "Store", record: RunRecord, origin_id: str) -> RunReco
         origin = _record(run, RunFiles(store, run).read)
     if origin is None:
         return replace(record, settings={**record.settings, TRAINED_UNDER: f"run {origin_id}"})
-    of_training = part(record.settings, "bounds", "trainer")
-    settings = {key: value for key, value in record.settings.items() if key not in of_training}
-    settings |= part(origin.settings, "bounds", "trainer")
+    # Its data may lie elsewhere by now, and a later release adds keys, but the model is the same.
+    changeable = ("threat", "evaluation", "decision")
+    theirs = part(origin.settings, *changeable)
+    settings = {key: value for key, value in origin.settings.items() if key not in theirs}
+    settings |= part(record.settings, *changeable)
+    settings = {k: v for k, v in settings.items() if v is not None or k in origin.settings}
     if part(origin.settings, "threat") != part(settings, "threat"):
         settings[TRAINED_UNDER] = threat_name(origin.settings)
-    return replace(record, method=origin.method, settings=settings)
+    return replace(
+        record,
+        method=origin.method,
+        settings=settings,
+        is_baseline=origin.is_baseline,
+        given=origin.given,
+    )
 
 
 def _document(read: Reader, name: str) -> dict[str, Any] | None:
@@ -191,6 +213,8 @@ def _record(run: "Run", read: Reader) -> RunRecord | None:
             warnings=tuple(result["warnings"]),
             baselines=tuple(each["run_id"] for each in result["baselines"].values()),
             read=read,
+            is_baseline="baseline" in run.data.tags,
+            given=() if "baseline" in run.data.tags else tuple(origin.get("given", ())),
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"its files are damaged ({error!r}).") from None

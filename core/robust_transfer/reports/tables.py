@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
+
+from rich.cells import cell_len
 
 from robust_transfer.reports import wording
 from robust_transfer.reports.comparison import LEVELS, Comparison, Entry
 from robust_transfer.text import csv_text
 
 FORMAT = 1
+_LATEX_WIDTH = 60
+"""About how many characters fit across a page of the class `article`."""
 _LATEX = str.maketrans(
     {
         **{c: f"\\{c}" for c in "&%$#_{}"},
@@ -28,12 +32,20 @@ _LATEX = str.maketrans(
 
 def names(comparison: Comparison) -> list[list[str]]:
     """The left of the table, header first: what each row is."""
-    lines = [["#", "method", *map(wording.one_line, comparison.keys)]]
+    lines = [["#", "method", *map(wording.one_line, comparison.shown)]]
     for entry in comparison.entries:
         own = entry.row.settings
-        values = (wording.brief(own[k]) if k in own else wording.ABSENT for k in comparison.keys)
+        values = (wording.brief(own[k]) if k in own else wording.ABSENT for k in comparison.shown)
         lines.append([str(entry.number), wording.method(entry), *values])
     return lines
+
+
+def settings(comparison: Comparison) -> list[list[str]]:
+    """The settings as overrides, header first, for when their columns would be too wide."""
+    return [["#", "settings that differ"]] + [
+        [str(entry.number), "  ".join(wording.settings(comparison, entry))]
+        for entry in comparison.entries
+    ]
 
 
 def figures(comparison: Comparison) -> list[list[str]]:
@@ -63,24 +75,45 @@ def to_markdown(comparison: Comparison) -> str:
     return "\n\n".join([table, *map(escape, notes(comparison))]) + "\n"
 
 
+def width(lines: Sequence[Sequence[str]]) -> int:
+    """In characters, with two between columns."""
+    return sum(max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)) - 2
+
+
 def to_latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package. The notes are comments."""
+    """It needs no package. Settings that do not fit beside the figures get a table below them."""
 
     def number(text: str) -> str:
         text = re.sub(r"(?<!e)-", "$-$", text)
         return text.replace("±", r"$\pm$").replace(wording.ABSENT, "--")
 
     def name(text: str) -> str:
-        return "--" if text == wording.ABSENT else text.translate(_LATEX)
+        pieces = re.findall(r".{1,11}?[.=/_,]|.{1,12}", text) if wide else [text]
+        escaped = r"\hspace{0pt}".join(piece.translate(_LATEX) for piece in pieces)
+        return "--" if text == wording.ABSENT else escaped
+
+    def tabular(columns: str, rows: Iterable[Sequence[str]]) -> list[str]:
+        starts = {0, 1, *(entry.best for entry in comparison.entries)}
+        lines = [rf"\begin{{tabular}}{{{columns}}}"]
+        for index, cells in enumerate(rows):
+            lines += [r"\hline"] * (index in starts) + [" & ".join(cells) + r" \\"]
+        return [*lines, r"\hline", r"\end{tabular}"]
 
     left, right = names(comparison), figures(comparison)
-    starts = {0, 1, *(entry.best for entry in comparison.entries)}
-    lines = [rf"\begin{{tabular}}{{{'l' * len(left[0])}{'r' * len(right[0])}}}"]
-    for index, (a, b) in enumerate(zip(left, right, strict=True)):
-        lines += [r"\hline"] * (index in starts)
-        lines.append(" & ".join([*map(name, a), *map(number, b)]) + r" \\")
-    lines += [r"\hline", r"\end{tabular}", *(f"% {note}" for note in notes(comparison))]
-    return "\n".join(lines) + "\n"
+    wide, numbers = width(left) + width(right) > _LATEX_WIDTH, "r" * len(right[0])
+    left = [line[:2] for line in left] if wide else left
+    rows = ([*map(name, a), *map(number, b)] for a, b in zip(left, right, strict=True))
+    if wide:
+        lines = [r"\begingroup\footnotesize\setlength{\tabcolsep}{2pt}\noindent"]
+        lines += tabular(rf"lp{{0.17\linewidth}}{numbers}", rows)
+        if comparison.shown:
+            lines += [r"\par\medskip\noindent"]
+            below = (map(name, line) for line in settings(comparison))
+            lines += tabular(r"lp{0.9\linewidth}", map(list, below))
+        lines += [r"\par\endgroup"]
+    else:
+        lines = tabular("l" * len(left[0]) + numbers, rows)
+    return "\n".join([*lines, *(f"% {note}" for note in notes(comparison))]) + "\n"
 
 
 def _entry(comparison: Comparison, entry: Entry) -> dict[str, Any]:
@@ -93,6 +126,7 @@ def _entry(comparison: Comparison, entry: Entry) -> dict[str, Any]:
         "settings": {key: row.settings[key] for key in comparison.keys if key in row.settings},
         "seeds": row.seeds,
         "run_ids": [run.run_id for run in row.runs],
+        "evaluations": [each for run in row.runs for each in run.evaluations],
         "metrics": {key: asdict(figure) for key, figure in row.metrics.items()},
         "bracket": row.bracket,
         "best_row": entry.best,

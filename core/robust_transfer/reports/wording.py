@@ -36,7 +36,8 @@ def brief(value: Any) -> str:
 
 def method(entry: Entry) -> str:
     repeat = f" (repeat {entry.row.repeat})" if entry.row.repeat > 1 else ""
-    return brief(entry.row.method) + repeat
+    count = max(len(run.evaluations) for run in entry.row.runs)
+    return brief(entry.row.method) + repeat + f" (worst of {count})" * (count > 1)
 
 
 def settings(comparison: Comparison, entry: Entry) -> list[str]:
@@ -44,7 +45,7 @@ def settings(comparison: Comparison, entry: Entry) -> list[str]:
     own = dict(entry.row.settings)
     if own.get("algorithm.name") == entry.row.method:
         del own["algorithm.name"]
-    return [f"{one_line(key)}={brief(own[key])}" for key in comparison.keys if key in own]
+    return [f"{one_line(key)}={brief(own[key])}" for key in comparison.shown if key in own]
 
 
 def figure(value: Figure | None, measure: str) -> str:
@@ -69,7 +70,7 @@ def difference(comparison: Comparison, entry: Entry) -> str:
     if entry.number == entry.best:
         rivals = any(e.best == entry.best and e is not entry for e in comparison.entries)
         ranked = comparison.metric(comparison.by) in entry.row.metrics
-        return "best" if rivals and ranked else ABSENT
+        return "best" if rivals and ranked and entry.ranked else ABSENT
     if (gap := entry.differences.get(comparison.by)) is None:
         return ABSENT
     if comparison.measure != "error":
@@ -96,6 +97,16 @@ def legend(comparison: Comparison) -> str:
     sentences.append(
         "Attacked: at the worst inputs found. Certified: no attack can do worse on these rows."
     )
+    if any(run.evaluations for entry in entries for run in entry.row.runs):
+        sentences.append(
+            "Worst of N: a model that was evaluated N times, with every row broken that any of "
+            "them broke."
+        )
+    if unranked := [entry.number for entry in entries if not entry.ranked]:
+        sentences.append(
+            f"There is no winner among {listed('row', unranked)}, since they faced different "
+            "attacks. Evaluate them under the same ones."
+        )
     if any(entry.differences for entry in entries):
         sentences.append(
             f"Behind: the {comparison.by} {measure} minus that of the best comparable row, with a "

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from robust_transfer.config.convert import Converter, dump, to_yaml
+from robust_transfer.config.layers import walk
 from robust_transfer.contracts import Described, HasEps, Threat
 from robust_transfer.experiment.prepare.checks import every_task
 from robust_transfer.experiment.prepare.job import Job
@@ -64,6 +65,7 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
     converter = Converter(job.registry, job.layer.folders)
     threat = dump(converter.convert(job.layer.resolved()["threat"], Threat, "threat"), job.registry)
     inputs = {"fingerprints": data, "threat": threat, "caveats": job.tasks.caveats}
+    inputs["given"] = [key for key, _ in walk(job.layer.values)]
     (run.artifacts / "provenance.json").write_text(
         json.dumps({**code, **inputs}, indent=2), encoding="utf-8"
     )
