@@ -39,7 +39,7 @@ def exact_errors(model, x, y, threat):
         ({"name": "apgd", "loss": "targeted", "steps": 30}, L2, 0.97),
         ({"name": "apgd", "loss": "ce", "steps": 30}, LINF, 0.7),
         ({"name": "apgd", "loss": "dlr", "steps": 30}, L2, 0.85),
-        ({"name": "annealed", "steps": 80}, L1, 0.97),
+        ({"name": "annealed", "steps": 25, "restarts": 24}, L1, 0.97),
         ({"name": "square", "queries": 300}, LINF, 0.85),
         ({"name": "square", "queries": 300, "together": 4}, L2, 0.6),
     ],
