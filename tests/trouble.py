@@ -57,7 +57,7 @@ TRAPPED = small(
     attack="trap",
     algorithm={
         "source": {"epochs": 3, "batch_size": 32},
-        "target": {"epochs": 6},
+        "target": {"epochs": 6, "lam": 0.001},
         "solver": "gradient",
     },
     evaluation={"attacks": ["trap"], "certifiers": ["interval"]},

@@ -55,19 +55,34 @@ MOVED = {
     "training.crew": "training.distributed",
     "training.keeping": "training.stage_cache",
 }
-_PREFIX = "robust_transfer."
+_MOVED_FROM_BUILT_INS = {
+    "algorithms.heads.attacked": "solvers.heads.attacked",
+    "algorithms.heads.bank": "solvers.heads.bank",
+    "algorithms.heads.learners": "solvers.heads.choice",
+    "algorithms.heads.stages": "solvers.heads.multitask",
+    "algorithms.transfer.convex": "solvers.heads.convex",
+    "algorithms.transfer.descent": "solvers.heads.gradient",
+    "algorithms.transfer.predictor": "solvers.heads.predictor",
+}
+_HOMES = {
+    f"{package}.{old}": f"robust_transfer.{new}"
+    for package, moved in (
+        ("robust_transfer", MOVED),
+        ("robust_transfer_plugins", _MOVED_FROM_BUILT_INS),
+    )
+    for old, new in moved.items()
+}
 
 
 class MovedModules:
     """An import hook. Python asks it only about modules that have no file."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        moved = name.startswith(_PREFIX) and name.removeprefix(_PREFIX) in MOVED
-        return ModuleSpec(name, self) if moved else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if name in _HOMES else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        sys.modules[name] = import_module(_PREFIX + MOVED[name.removeprefix(_PREFIX)])
+        sys.modules[name] = import_module(_HOMES[name])

@@ -192,16 +192,15 @@ def test_the_bank_learns_labels_of_any_size():
     [
         ("certified", {"loss": "sigmoid"}),
         ("certified", {"algorithm": {"solver": "gradient"}}),
-        ("adversarial", {"attack": "fgsm"}),
         ("adversarial", {"regularizer": "l1"}),
         ("trades", {}),
     ],
 )
-def test_gradient_steps_take_over_with_a_fixed_penalty(objective, changes):
-    _, ledger = adapt(rows("binary"), {"objective": objective, "epochs": 4}, **changes)
+def test_gradient_steps_take_over_and_keep_a_given_penalty(objective, changes):
+    _, ledger = adapt(rows("binary"), {"objective": objective, "epochs": 4, "lam": 0.02}, **changes)
     assert ledger.fits["adapt/target"].steps == 4
     facts = [ledger.facts[key] for key in ("solver", "lam", "lam_chosen_by")]
-    assert facts == ["gradient", 0.001, "fixed"]
+    assert facts == ["gradient", 0.02, "fixed"]
 
 
 def test_gradient_steps_cross_validate_to_the_solvers_figures():

@@ -43,7 +43,7 @@ def plain_psat(x, y, order, kind, norm, eps, c, lam, l1_ratio):
     ],
 )
 def test_every_step_is_the_papers(kind, norm, regularizer, l1_ratio, monkeypatch):
-    from robust_transfer_plugins.algorithms.transfer.descent import Trainable
+    from robust_transfer.solvers.heads import Trainable
 
     iterates = []
     monkeypatch.setattr(Trainable, "keep_within", lambda own, _: iterates.append(own.weights()))

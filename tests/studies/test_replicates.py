@@ -57,7 +57,7 @@ CASES = {
             "name": "mtrl",
             "solver": "gradient",
             "source": {**SOURCE, "objective": "certified", "lam": 0.1, "clean_weight": 0.3},
-            "target": {"epochs": 5},
+            "target": {"epochs": 5, "lam": 0.001},
         },
     },
 }
@@ -117,7 +117,7 @@ def test_a_batch_that_differs_from_the_single_run_is_trained_again_one_at_a_time
 
 
 def test_networks_train_one_at_a_time_and_share_their_source_stage(tmp_path, monkeypatch):
-    steps = {"epochs": 2}
+    steps = {"epochs": 2, "lam": 0.001}
     config = {"representation": "mlp", "attack": "fgsm", "evaluation": {"attacks": ["fgsm"]}}
     config["algorithm"] = {"name": "mtrl", "source": steps, "target": steps, "solver": "gradient"}
     sampler, stages, obstacle = Sampler(3, tmp_path), [], descent.obstacle

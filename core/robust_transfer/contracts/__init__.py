@@ -32,7 +32,13 @@ from robust_transfer.contracts.algorithm import (
     Stage,
     Training,
 )
-from robust_transfer.contracts.attack import Attack, AttackProblem, AttackSetting
+from robust_transfer.contracts.attack import (
+    Attack,
+    AttackProblem,
+    AttackSetting,
+    Continuable,
+    ExactOnLinear,
+)
 from robust_transfer.contracts.bound import (
     Bound,
     BoundValue,
@@ -42,6 +48,16 @@ from robust_transfer.contracts.bound import (
     Unavailable,
 )
 from robust_transfer.contracts.certifier import Certifier, CertifyProblem
+from robust_transfer.contracts.components import (
+    Constrained,
+    ElasticNetPenalty,
+    Freezable,
+    FromAuxiliary,
+    LipschitzBounded,
+    Normalizing,
+    is_frozen,
+    normalizes,
+)
 from robust_transfer.contracts.data import (
     Dataset,
     Doubt,
@@ -59,7 +75,17 @@ from robust_transfer.contracts.defaults import (
     FromScratch,
     Situation,
 )
-from robust_transfer.contracts.loss import Loss, LossConstants, Scoring
+from robust_transfer.contracts.loss import (
+    ForKinds,
+    Guided,
+    HasFormula,
+    Loss,
+    LossConstants,
+    LossFormula,
+    Scoring,
+    WithWorstCase,
+    kinds_of,
+)
 from robust_transfer.contracts.threat import (
     Ball,
     Covered,
@@ -102,27 +128,39 @@ __all__ = [
     "CheapCertifier",
     "ChecksInputs",
     "Condition",
+    "Constrained",
+    "Continuable",
     "Covered",
     "Dataset",
     "DefaultCandidate",
     "DependsOnData",
     "Described",
     "Doubt",
+    "ElasticNetPenalty",
     "Enclosed",
     "Enumerable",
     "Episodes",
+    "ExactOnLinear",
     "Fit",
     "FittableAttack",
     "Fitted",
+    "ForKinds",
+    "Freezable",
+    "FromAuxiliary",
     "FromScratch",
+    "Guided",
     "HasAttackStages",
     "HasEps",
+    "HasFormula",
     "HasTrainingAttack",
     "Head",
     "Inputs",
+    "LipschitzBounded",
     "Loss",
     "LossConstants",
+    "LossFormula",
     "NewRows",
+    "Normalizing",
     "Piecewise",
     "Projectable",
     "Quantity",
@@ -150,4 +188,8 @@ __all__ = [
     "Threat",
     "Training",
     "Unavailable",
+    "WithWorstCase",
+    "is_frozen",
+    "kinds_of",
+    "normalizes",
 ]

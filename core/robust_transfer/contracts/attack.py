@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from robust_transfer.contracts.data import TaskKind
-from robust_transfer.contracts.loss import Scoring
+from robust_transfer.contracts.loss import Guided, Scoring
 from robust_transfer.contracts.threat import Threat
 
 
@@ -53,11 +53,10 @@ class AttackProblem:
 
     def loss(self, x: Tensor) -> Tensor:
         """What to maximise, (rows,). Its gradient points uphill even where the loss is flat."""
-        outputs = self.outputs(x)
-        guide = getattr(self.scoring.loss, "guide", None)
-        if guide is None or not outputs.requires_grad:
+        outputs, loss = self.outputs(x), self.scoring.loss
+        if not (outputs.requires_grad and isinstance(loss, Guided)):
             return self.scoring.losses(outputs, self.y)
-        uphill: Tensor = guide(self.scoring.scores(outputs, self.y), self.scoring.kind)
+        uphill = loss.guide(self.scoring.scores(outputs, self.y), self.scoring.kind)
         return self.scoring.losses(outputs.detach(), self.y) + (uphill - uphill.detach())
 
     def margins(self, x: Tensor) -> Tensor:
@@ -86,3 +85,25 @@ class Attack(Protocol):
 
     def perturb(self, problem: AttackProblem) -> Tensor:
         """The worst allowed point found for each row, shaped like `problem.x`."""
+
+
+@runtime_checkable
+class Continuable(Protocol):
+    """An attack that can carry on from an earlier point, which makes fitting a head quicker.
+
+    A subclass that replaces `perturb` loses this ability, unless it defines it again.
+    """
+
+    def continuation(self) -> Attack:
+        """An attack of a step or two that starts from `problem.incumbent`."""
+
+
+@runtime_checkable
+class ExactOnLinear(Protocol):
+    """An attack that finds a linear model's true worst case, so that a closed form may stand in.
+
+    A subclass that replaces `perturb` loses this ability, unless it declares it again.
+    """
+
+    @property
+    def exact_on_linear(self) -> bool: ...

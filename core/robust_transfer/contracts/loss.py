@@ -1,7 +1,8 @@
 """Losses, and the scores of a prediction that they act on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -22,18 +23,58 @@ class LossConstants:
 
 
 class Loss(Protocol):
-    """A per-example loss of scores (rows, J): margins over each wrong class, or one residual.
-
-    Optional: `kinds`, the task kinds it serves; `worst(lower, upper, kind)`, its largest value
-    over a box of scores, which certificates need unless it is decreasing; `guide(scores, kind)`,
-    a function that ranks scores in the same order but is never flat, whose gradient attacks follow.
-    """
+    """A per-example loss of scores (rows, J): margins over each wrong class, or one residual."""
 
     def value(self, scores: Tensor, kind: TaskKind) -> Tensor:
         """The loss of each row, (rows,)."""
 
     def constants(self, reach: float, kind: TaskKind, outputs: int = 1) -> LossConstants:
         """The constants while no score exceeds `reach` in size, which may be infinite."""
+
+
+@runtime_checkable
+class ForKinds(Protocol):
+    """A loss that serves only some kinds of task."""
+
+    @property
+    def kinds(self) -> Sequence[TaskKind]: ...
+
+
+@runtime_checkable
+class WithWorstCase(Protocol):
+    """A loss that can be certified though it is not decreasing."""
+
+    def worst(self, lower: Tensor, upper: Tensor, kind: TaskKind) -> Tensor:
+        """The largest loss (rows,) over a box of scores."""
+
+
+@runtime_checkable
+class Guided(Protocol):
+    """A loss that has flat parts, where attacks need another gradient to follow."""
+
+    def guide(self, scores: Tensor, kind: TaskKind) -> Tensor:
+        """A function (rows,) that ranks scores in the loss's order, but is never flat."""
+
+
+@dataclass(frozen=True)
+class LossFormula:
+    """One of the losses that the convex solver knows. docs/plugins/losses.md has the formulas."""
+
+    name: Literal["logistic", "hinge", "squared_hinge", "squared", "absolute", "huber"]
+    threshold: float = 1.0
+    """Where the Huber loss turns linear."""
+
+
+@runtime_checkable
+class HasFormula(Protocol):
+    """A loss that the convex solver may minimise in place of gradient steps."""
+
+    def formula(self, kind: TaskKind) -> LossFormula | None:
+        """What `value` computes. The host compares the two, and ignores a formula that differs."""
+
+
+def kinds_of(loss: Loss) -> Sequence[TaskKind]:
+    return loss.kinds if isinstance(loss, ForKinds) else ("binary", "multiclass", "regression")
 
 
 @dataclass(frozen=True)
@@ -111,9 +152,10 @@ class Scoring:
             return None
         if not self.two_sided:
             return self.loss.value(lower, self.kind)
+        if not isinstance(self.loss, WithWorstCase):
+            return None
         low, negated_high = lower.chunk(2, dim=1)
-        worst = getattr(self.loss, "worst", None)
-        return worst(low, -negated_high, self.kind) if worst else None
+        return self.loss.worst(low, -negated_high, self.kind)
 
 
 def _rivals(y: Tensor, classes: int) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from robust_transfer.theory.norms import dual_order
+
 
 class Threat(Protocol):
     """The set of allowed changes to an input, the input itself included.
@@ -49,6 +51,12 @@ class Ball:
 
     norm: float
     radii: Tensor
+
+    def reach(self, directions: Tensor) -> Tensor:
+        """The largest direction · d over the ball, which is a dual norm. Directions are flat."""
+        weighted = directions * self.radii.flatten().to(directions)
+        reach: Tensor = torch.linalg.vector_norm(weighted, dual_order(order=self.norm), dim=-1)
+        return reach
 
 
 @runtime_checkable

@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from robust_transfer.contracts import TaskKind
+
 TWO_SIDED = ("squared", "absolute", "huber")
 LOSSES = ("logistic", "hinge", "squared_hinge", *TWO_SIDED)
+
+
+def supports(loss: str, kind: TaskKind) -> bool:
+    return loss in LOSSES and (kind == "binary" or (loss in TWO_SIDED) == (kind == "regression"))
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,7 @@ class Problem:
             problem = f"The solver has no {self.loss!r} loss for {self.kind} tasks."
             require(False, f"{problem} {choices(self.loss, known)}")
 
-    @staticmethod
-    def supports(loss: str, kind: TaskKind) -> bool:
-        two_sided = loss in losses.TWO_SIDED
-        return loss in losses.LOSSES and (kind == "binary" or two_sided == (kind == "regression"))
+    supports = staticmethod(losses.supports)
 
     @cached_property
     def replicates(self) -> int:

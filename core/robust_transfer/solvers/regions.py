@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer.contracts import Ball, Enclosed, Projectable, Supported, Threat
+from robust_transfer.solvers.affine import ball_of
 from robust_transfer.solvers.losses import onto_simplex
 
 
@@ -50,10 +51,10 @@ class Region:
         able = all(isinstance(threat, ability) for ability in (Enclosed, Projectable, Supported))
         own: Any = threat
         rows = x.flatten(0, 1)
-        ball: Ball | None = own.ball(rows) if able and hasattr(threat, "ball") else None
+        ball = ball_of(threat, rows) if able else None
         if ball is None or ball.norm not in (1, 2, math.inf):
             return None
-        centre, radii = x.flatten(2), ball.radii.expand_as(rows[:1]).reshape(1, 1, -1)
+        centre, radii = x.flatten(2), ball.radii.view(1, 1, -1)
         lower, upper = (end.reshape(centre.shape) for end in own.enclosure(rows))
         if torch.equal(lower, centre - radii) and torch.equal(upper, centre + radii):
             region = Region.balls(centre, radii, ball.norm)
@@ -75,11 +76,11 @@ class Region:
 
     def worst(self, slopes: Tensor, index: Tensor) -> Tensor:
         """The largest slope · (x − centre), (R, n, J)."""
-        sizes = slopes.abs() * self.radii
         if self.norm == math.inf:
-            return self._by_row(self.share @ sizes.mT, index)
-        dual = sizes.norm(dim=-1) if self.norm == 2 else sizes.amax(dim=-1)
-        return self._by_row(dual[:, None], index)
+            return self._by_row(self.share @ (slopes.abs() * self.radii).mT, index)
+        return self._by_row(
+            Ball(self.norm, slopes.new_ones(1)).reach(slopes * self.radii)[:, None], index
+        )
 
     def smoothed(
         self, slopes: Tensor, index: Tensor, anchor: Tensor, softness: Tensor

@@ -29,8 +29,20 @@ from robust_transfer.contracts import (
     Task,
     Threat,
     Training,
+    is_frozen,
+    normalizes,
 )
 from robust_transfer.errors import require
+from robust_transfer.solvers import deal_folds
+from robust_transfer.solvers.heads import (
+    GradientSolver,
+    Penalty,
+    Predictor,
+    PredictorSolver,
+    Solution,
+    counted,
+    predictor_solver,
+)
 from robust_transfer.theory.rerm import theorem_3_2_regularization
 from robust_transfer.theory.rerm_complexity import lemma_a3_output_bound
 from robust_transfer_plugins.algorithms.heads.ranking import rank_models
@@ -40,9 +52,6 @@ from robust_transfer_plugins.algorithms.transfer.classes import (
     fixed_beta,
     squared_feature_reach,
 )
-from robust_transfer_plugins.algorithms.transfer.convex import Convex, as_convex, deal_folds
-from robust_transfer_plugins.algorithms.transfer.descent import Descent, counted
-from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
 from robust_transfer_plugins.algorithms.transfer.sources import (
     SOURCE_TRAINING,
     Transferred,
@@ -89,13 +98,9 @@ class Mixing:
     ) -> list[Ranked]:
         return rank_models(transferred.models, target_train, self.target, fit)
 
-    def learner(self, predictor: Predictor, task: Task, setup: Setup) -> Convex | Descent:
-        convex = as_convex(predictor, task, self.target, setup)
-        return convex or Descent(predictor, task, setup, self.target)
-
-    def choose(self, learner: Convex | Descent, lams: Sequence[float], fit: Fit) -> Penalty:
+    def choose(self, solver: PredictorSolver, lams: Sequence[float], fit: Fit) -> Penalty:
         """The only candidate, or the one with the least held-out robust loss."""
-        count = len(learner.predictor.auxiliary)
+        count = len(solver.predictor.auxiliary)
         betas = [fixed_beta(self.beta, count)]
         if self.beta == "cv":
             alone = [tuple(row) for row in torch.eye(count).tolist()]
@@ -107,11 +112,8 @@ class Mixing:
         fit.record({"beta_chosen_by": how, **({"beta_penalty": nu} if nu is not None else {})})
         if len(candidates) == 1:
             return candidates[0]
-        folds = deal_folds(learner.task, self.folds, fit.generator("folds"))
-        if isinstance(learner, Convex):
-            losses = learner.held_out_losses(candidates, folds)
-        else:
-            losses = learner.held_out_losses(candidates, folds, fit)
+        folds = deal_folds(solver.task, self.folds, fit.generator("folds"))
+        losses = solver.held_out_losses(candidates, folds, fit)
         tried = zip(candidates, losses, strict=True)
         table = [{"lam": c.lam, "beta": list(c.beta), "loss": loss} for c, loss in tried]
         fit.record({"cross_validation": table})
@@ -168,16 +170,16 @@ class ARERM(HypothesisTransfer, Mixing):
 
     def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
         predictor, facts = self.predictor(transferred, target_train, fit)
-        learner = self.learner(predictor, target_train, fit.setup)
+        solver = predictor_solver(predictor, target_train, self.target, fit.setup)
         usual = 0.001 / self.width if self.hypothesis == "two_layer" else 0.01
         if self.lam == "cv":
             lams = self.lam_grid or tuple(usual * 10**power for power in (2, 1, 0, -1, -2))
         elif self.lam == "theorem":
-            lams = (self._theorem_lam(learner, facts.get("kernel_bound"), fit),)
+            lams = (self._theorem_lam(solver, facts.get("kernel_bound"), fit),)
         else:
             lams = (usual if self.lam is None else self.lam,)
-        penalty = self.choose(learner, lams, fit)
-        solution = learner.fit("target", penalty, fit)
+        penalty = self.choose(solver, lams, fit)
+        solution = solver.fit("target", penalty, fit)
         fit.record(
             {
                 **facts,
@@ -185,16 +187,16 @@ class ARERM(HypothesisTransfer, Mixing):
                 "lam_chosen_by": self.lam if isinstance(self.lam, str) else "fixed",
                 "beta": list(solution.beta),
                 "objective": self.target.objective,
-                "solver": "convex" if isinstance(learner, Convex) else "gradient",
+                "solver": solver.name,
                 "suboptimality": solution.suboptimality,
-                **_lemma_a3(learner, penalty.lam, solution, fit),
+                **_lemma_a3(solver, penalty.lam, solution, fit),
             }
         )
         return solution.model
 
-    def _theorem_lam(self, learner: Convex | Descent, kappa: float | None, fit: Fit) -> float:
+    def _theorem_lam(self, solver: PredictorSolver, kappa: float | None, fit: Fit) -> float:
         """λ*, with estimates from the training rows in place of the population's quantities."""
-        predictor, task, setup = learner.predictor, learner.task, learner.setup
+        predictor, task, setup = solver.predictor, solver.task, solver.setup
         beta, limit = fixed_beta(self.beta, len(predictor.auxiliary)), setup.head.norm_limit or 0.0
         kappa = kappa or squared_feature_reach(predictor, task, setup)
         largest = 0.0
@@ -208,7 +210,7 @@ class ARERM(HypothesisTransfer, Mixing):
         reach += float(task.y.abs().max()) if task.classes is None else 0
         constants = setup.loss.constants(reach, task.kind, task.outputs)
         inputs = {
-            "auxiliary_risk": learner.auxiliary_loss(beta),
+            "auxiliary_risk": solver.auxiliary_loss(beta),
             "hypothesis_penalty": limit**2,
             "mixing_penalty": sum(b * b for b in beta) / 2,
             "smoothness": constants.smoothness or 0.0,
@@ -225,12 +227,10 @@ class ARERM(HypothesisTransfer, Mixing):
 _MIXING = tuple(Mixing.__dataclass_fields__)
 
 
-def _lemma_a3(
-    learner: Convex | Descent, lam: float, solution: Solution, fit: Fit
-) -> dict[str, Any]:
+def _lemma_a3(solver: PredictorSolver, lam: float, solution: Solution, fit: Fit) -> dict[str, Any]:
     """Whatever does as well as h = 0 has lam · Ω(h) ≤ the auxiliary models' robust loss."""
     weights = counted(solution.weights, fit.setup).flatten().double()
-    risk = learner.auxiliary_loss(solution.beta)
+    risk = solver.auxiliary_loss(solution.beta)
     paid = lam * float(fit.setup.regularizer.value(weights))
     holds = paid <= risk + 1e-6
     if not holds:
@@ -258,8 +258,8 @@ def from_scratch(algorithm: HypothesisTransfer, setup: Setup) -> dict[str, Any]:
     settings["lam"] = "cv" if algorithm.hypothesis == "linear" else None
     changes: dict[str, Any] = {"auxiliary": [], "algorithm": settings}
     transfers = any(model.source for model in setup.auxiliary)
-    if transfers or getattr(setup.representation, "frozen", False):
-        normalize = getattr(setup.representation, "normalize", False)
+    if transfers or is_frozen(setup.representation):
+        normalize = normalizes(setup.representation)
         changes["representation"] = {"name": "identity", "normalize": normalize}
     return changes
 
@@ -299,10 +299,11 @@ class AuxiliaryAlone(Mixing):
         beta = fixed_beta(self.beta, len(functions))
         fit.record({"beta_chosen_by": "fixed", "auxiliary": [m.name for m in transferred.models]})
         if self.beta == "cv":  # nothing is fitted, so every row is as good as held out
-            beta = self.choose(Descent(predictor, task, fit.setup, self.target), [0.0], fit).beta
+            solver: PredictorSolver = GradientSolver(predictor, task, fit.setup, self.target)
+            beta = self.choose(solver, [0.0], fit).beta
         elif self.beta == "learned":
-            learner = self.learner(predictor, task, fit.setup)
-            beta = learner.fit("target", self.choose(learner, [0.0], fit), fit).beta
+            solver = predictor_solver(predictor, task, self.target, fit.setup)
+            beta = solver.fit("target", self.choose(solver, [0.0], fit), fit).beta
         fit.record({"beta": list(beta)})
         return predictor.combined(None, beta)[0]
 

@@ -13,10 +13,8 @@ from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Stage, Task
 from robust_transfer.errors import require
 from robust_transfer.nn import Frozen, Sum, unknown_layers
 from robust_transfer.nn.affine import linear_layer
+from robust_transfer.solvers.heads import Penalty, Predictor, counted, predictor_solver
 from robust_transfer_plugins.algorithms.heads.ranking import rank_models
-from robust_transfer_plugins.algorithms.transfer.convex import as_convex
-from robust_transfer_plugins.algorithms.transfer.descent import Descent, counted
-from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor
 from robust_transfer_plugins.algorithms.transfer.sources import (
     SOURCE_TRAINING,
     Transferred,
@@ -147,13 +145,9 @@ class FineTune:
         if kept and chosen.head is not None:
             start = torch.cat([chosen.head.weight, chosen.head.bias[:, None]], dim=1)
         if self.method == "roli":
-            own = (Frozen(linear_layer(start[:, :-1], start[:, -1])),)
-            predictor = Predictor(task.shape, task.outputs, nn.Flatten(), own, trunk=features)
-            convex = as_convex(predictor, task, self.head, fit.setup)
-            learner = convex or Descent(predictor, task, fit.setup, self.head)
-            return start + learner.fit("head", Penalty(self.head.lam, (1.0,)), fit).weights.to(
-                start
-            )
+            predictor = Predictor.centred(features, start, task.shape)
+            solver = predictor_solver(predictor, task, self.head, fit.setup)
+            return start + solver.fit("head", Penalty(self.head.lam, (1.0,)), fit).weights.to(start)
         if not kept:
             start[:, :-1].normal_(std=0.5 * size**-0.5, generator=fit.generator("head"))
             start[:, -1] = task.y.mean() if task.classes is None else 0

@@ -17,21 +17,22 @@ from robust_transfer.contracts import (
     Task,
     Threat,
     Training,
+    is_frozen,
 )
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
-from robust_transfer_plugins.algorithms.heads.learners import (
-    Enclosed,
-    Gradient,
-    HeadLearner,
-    quickest,
+from robust_transfer.solvers import deal_folds, search_penalty
+from robust_transfer.solvers.heads import (
+    HeadSolver,
+    MultiTaskSolver,
+    Penalty,
+    head_solver,
+    train_heads,
 )
 from robust_transfer_plugins.algorithms.heads.ranking import rank_tasks
-from robust_transfer_plugins.algorithms.heads.stages import train_heads
-from robust_transfer_plugins.algorithms.transfer.convex import deal_folds
 
 _USUAL_LAM = 1e-3
-_PAST_THE_BEST = 1.02
+_LAM_GRID = (1.0, 0.1, 0.01, 0.001, 0.0001)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class HeadTraining(Training):
     """How stage 2 trains. Its solvers need none of the settings that are about steps."""
 
     lam: float | Literal["cv"] | None = None  # type: ignore[assignment]
-    """A number or `cv`. None: `cv` where the problem is convex, and else 0.001."""
+    """A number, or `cv` to choose it by cross-validation. None: `cv`, or 0.001 for a single row."""
 
     def __post_init__(self) -> None:
         self.with_lam(self.lam_or_usual)
@@ -57,11 +58,6 @@ _NETWORK = Training(ramp=0.5)
 _HEAD = HeadTraining(min_steps=300, learning_rate=0.05)
 
 
-def _is_pretrained(setup: Setup) -> bool:
-    """A representation that declares itself `frozen` takes the place of stage 1."""
-    return bool(getattr(setup.representation, "frozen", False))
-
-
 @dataclass(frozen=True)
 class MTRL:
     """Learn one representation from all sources, freeze it, and fit the target's head on it."""
@@ -70,8 +66,8 @@ class MTRL:
     target: HeadTraining = _HEAD
     solver: Literal["auto", "gradient"] = "auto"
     """`auto` solves stage 2 on cached features where it can. `gradient` always takes steps."""
-    lam_grid: tuple[float, ...] = (1.0, 0.1, 0.01, 0.001, 0.0001)
-    """What `target.lam: cv` tries, from the largest down, until the held-out loss has risen."""
+    lam_grid: tuple[float, ...] = _LAM_GRID
+    """What `cv` tries. The default grid extends when the best value is at one of its ends."""
     folds: int = 5
 
     def __post_init__(self) -> None:
@@ -93,7 +89,7 @@ class MTRL:
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         require(
-            sources or _is_pretrained(setup),
+            sources or is_frozen(setup.representation),
             "The algorithm mtrl needs source tasks, but the data has none. Use algorithm=scratch.",
         )
         require(
@@ -117,7 +113,7 @@ class MTRL:
         return {"scratch": {"algorithm": {"name": "scratch", "target": asdict(training)}}}
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> MultiTask | None:
-        if _is_pretrained(fit.setup):
+        if is_frozen(fit.setup.representation):
             return None
         return train_heads("source", fit.body(sources), sources, self.source, fit)
 
@@ -129,26 +125,28 @@ class MTRL:
     def adapt(self, transferred: MultiTask | None, target_train: Task, fit: Fit) -> nn.Module:
         body = copy.deepcopy(transferred.body if transferred else fit.body([target_train]))
         training = self.target.with_lam(self.target.lam_or_usual)
-        learner: HeadLearner = (
-            quickest(body.eval(), target_train, training, fit)
+        solver: HeadSolver = (
+            head_solver(body.eval(), target_train, training, fit)
             if self.solver == "auto"
-            else Gradient(body, target_train, training)
+            else MultiTaskSolver(body, target_train, training)
         )
-        fit.record({"objective": training.objective, "solver": learner.name})
-        return learner.fit(self._lam(learner, target_train, fit), fit)
+        fit.record({"objective": training.objective, "solver": solver.name})
+        solution = solver.fit("target", Penalty(self._lam(solver, target_train, fit)), fit)
+        if solver.name == "convex":
+            fit.record({"suboptimality": solution.suboptimality})
+        return solution.model
 
-    def _lam(self, learner: HeadLearner, task: Task, fit: Fit) -> float:
+    def _lam(self, solver: HeadSolver, task: Task, fit: Fit) -> float:
         """The given penalty, or the one with the least held-out robust loss."""
-        cheap = isinstance(learner, Enclosed) and len(task) > 1
-        if self.target.lam != "cv" and not (self.target.lam is None and cheap):
+        if self.target.lam not in ("cv", None) or len(task) == 1:
             fit.record({"lam": self.target.lam_or_usual, "lam_chosen_by": "fixed"})
             return self.target.lam_or_usual
         folds = deal_folds(task, self.folds, fit.generator("folds"))
-        losses: dict[float, float] = {}
-        for lam in sorted(set(self.lam_grid), reverse=True):
-            losses[lam] = learner.held_out_loss(lam, folds, fit)
-            if losses[lam] > _PAST_THE_BEST * min(losses.values()):
-                break  # weaker penalties only overfit more, and are the slowest to solve
+        losses = search_penalty(
+            lambda lam: solver.held_out_losses([Penalty(lam)], folds, fit)[0],
+            self.lam_grid,
+            extend=self.lam_grid == _LAM_GRID,
+        )
         lam = min(losses, key=losses.__getitem__)
         table = [{"lam": tried, "loss": loss} for tried, loss in losses.items()]
         fit.record({"lam": lam, "lam_chosen_by": "cv", "cross_validation": table})

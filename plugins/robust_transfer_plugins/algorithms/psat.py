@@ -28,6 +28,7 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import require
 from robust_transfer.nn import is_affine
+from robust_transfer.solvers.heads import Trainable, counted
 from robust_transfer_plugins.algorithms.arerm import from_scratch
 from robust_transfer_plugins.algorithms.heads.ranking import rank_models
 from robust_transfer_plugins.algorithms.transfer.classes import (
@@ -35,7 +36,6 @@ from robust_transfer_plugins.algorithms.transfer.classes import (
     fixed_beta,
     squared_feature_reach,
 )
-from robust_transfer_plugins.algorithms.transfer.descent import Trainable, counted
 from robust_transfer_plugins.algorithms.transfer.sources import Transferred, default_settings
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer.contracts import AttackSetting, Projectable
+from robust_transfer.contracts import Attack, AttackSetting, Projectable
 from robust_transfer.errors import require
 from robust_transfer_plugins.attacks.region import Region, by_row, norm_of, region_of
 
@@ -108,6 +108,22 @@ class FGSM:
 
 
 @dataclass(frozen=True)
+class FurtherSteps:
+    """Projected gradient steps from the point that an earlier attack reached."""
+
+    lengths: tuple[float, ...] = (0.8, 0.4)
+    """In radii of the threat."""
+
+    def perturb(self, problem: AttackProblem) -> Tensor:
+        point = problem.x if problem.incumbent is None else problem.incumbent
+        region = region_of(problem.threat, problem.x)
+        for length in self.lengths:
+            leaf = point.detach().requires_grad_()
+            point = region.advance(point, slope_of(problem.loss(leaf), leaf), length)
+        return point
+
+
+@dataclass(frozen=True)
 class PGD:
     """Projected gradient ascent that returns the best iterate of all its restarts."""
 
@@ -139,6 +155,9 @@ class PGD:
         if self.step_size > 2 * eps:
             return [f"step_size {self.step_size:g} is more than twice eps {eps:g}."]
         return []
+
+    def continuation(self) -> Attack:
+        return FurtherSteps()
 
     def perturb(self, problem: AttackProblem) -> Tensor:
         best, threat = Best(problem.x, in_place=True), problem.threat

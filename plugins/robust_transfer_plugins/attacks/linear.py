@@ -19,6 +19,8 @@ class ExactLinear:
     that mixes several margins, such as cross-entropy over many classes, it is a strong attack.
     """
 
+    exact_on_linear = True
+
     def supports(self, setting: AttackSetting) -> bool | str:
         if not setting.linear:
             return "the model is not linear"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import LossConstants, TaskKind
+from robust_transfer.contracts import LossConstants, LossFormula, TaskKind
 from robust_transfer.errors import require
 
 
@@ -62,6 +62,9 @@ class Hinge(MarginLoss):
     def of_margin(self, margin: Tensor) -> Tensor:
         return (1 - margin).clamp_min(0)
 
+    def formula(self, kind: TaskKind) -> LossFormula:
+        return LossFormula("hinge")
+
     def scalar_constants(self, reach: float) -> LossConstants:
         return LossConstants(lipschitz=1.0, bound=1 + reach, convex=True)
 
@@ -72,6 +75,9 @@ class SquaredHinge(MarginLoss):
 
     def of_margin(self, margin: Tensor) -> Tensor:
         return (1 - margin).clamp_min(0).square()
+
+    def formula(self, kind: TaskKind) -> LossFormula:
+        return LossFormula("squared_hinge")
 
     def scalar_constants(self, reach: float) -> LossConstants:
         return LossConstants(2 * (1 + reach), 2.0, (1 + reach) * (1 + reach), convex=True)
@@ -95,6 +101,9 @@ class Logistic(MarginLoss):
     def value(self, scores: Tensor, kind: TaskKind) -> Tensor:
         guide = self.guide(scores, kind)
         return torch.logaddexp(guide, torch.zeros_like(guide))
+
+    def formula(self, kind: TaskKind) -> LossFormula:
+        return LossFormula("logistic")
 
     def guide(self, scores: Tensor, kind: TaskKind) -> Tensor:
         return -scores[:, 0] if scores.shape[1] == 1 else (-scores).logsumexp(dim=1)

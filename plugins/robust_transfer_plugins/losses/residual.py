@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from robust_transfer.contracts import LossConstants, TaskKind
+from robust_transfer.contracts import LossConstants, LossFormula, TaskKind
 from robust_transfer.errors import require
 
 
@@ -60,6 +60,9 @@ class Absolute(ResidualLoss):
     def of_size(self, size: Tensor) -> Tensor:
         return size
 
+    def formula(self, kind: TaskKind) -> LossFormula:
+        return LossFormula("absolute")
+
     def scalar_constants(self, size: float) -> LossConstants:
         return LossConstants(lipschitz=1.0, bound=size)
 
@@ -70,6 +73,9 @@ class Squared(ResidualLoss):
 
     def of_size(self, size: Tensor) -> Tensor:
         return size.square()
+
+    def formula(self, kind: TaskKind) -> LossFormula:
+        return LossFormula("squared")
 
     def scalar_constants(self, size: float) -> LossConstants:
         return LossConstants(lipschitz=2 * size, smoothness=2.0, bound=size * size)
@@ -87,6 +93,9 @@ class Huber(ResidualLoss):
     def of_size(self, size: Tensor) -> Tensor:
         inner = size.clamp(max=self.threshold)
         return inner * (size - inner / 2)
+
+    def formula(self, kind: TaskKind) -> LossFormula:
+        return LossFormula("huber", self.threshold)
 
     def scalar_constants(self, size: float) -> LossConstants:
         inner = min(size, self.threshold)

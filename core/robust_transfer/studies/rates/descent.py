@@ -16,7 +16,10 @@ from torch.func import functional_call, vmap
 from robust_transfer.contracts import Scalable, Scoring, Stage
 from robust_transfer.nn import MultiTask, is_affine
 from robust_transfer.randomness import derive, stream
-from robust_transfer.studies.rates.affine import Exact, matrix_of
+from robust_transfer.solvers.affine import WorstCase
+from robust_transfer.solvers.declarations import is_exact_on_linear
+from robust_transfer.solvers.heads.objective import plain_loss
+from robust_transfer.studies.rates.affine import matrix_of
 from robust_transfer.training.fitter import Fitter
 from robust_transfer.training.module import require_finite, step_size, threat_share
 
@@ -32,13 +35,16 @@ def obstacle(stage: Stage, fit: Fitter) -> str | None:
         return "its model is not linear"
     if example.numel() > _MOST_INPUTS:
         return f"it has more than {_MOST_INPUTS} inputs"
-    if not Exact(setup.threat, Scoring(first.kind, setup.loss), example).applies:
+    scoring = Scoring(first.kind, setup.loss)
+    if first.outputs > 1 or not WorstCase(setup.threat, example).knows(scoring):
         return "its worst case has no closed form"
-    if training.objective == "adversarial" and fit.registry.name_of(setup.attack) != "exact_linear":
-        return "its attack is not exact_linear"
-    plain = training.objective != "trades" and training.class_weight == "none"
-    if not plain or training.clip_norm or first.augment:
-        return "it uses trades, class_weight, clip_norm or augmentation"
+    loss = plain_loss(training, setup)
+    if loss is None:
+        return f"its objective, {training.objective}, needs gradient steps of its own"
+    if loss == "attacked" and not is_exact_on_linear(setup.attack):
+        return "its attack is not exact_linear, or another that is exact"
+    if training.class_weight != "none" or training.clip_norm or first.augment:
+        return "it uses class_weight, clip_norm or augmentation"
     alike = len({(len(task), task.kind) for task in tasks}) == 1
     if not alike or len({id(task.x) for task in tasks}) < len(tasks):
         return "its tasks differ in size or kind, or share rows"
@@ -72,18 +78,24 @@ def descend(stages: Sequence[Stage], fits: Sequence[Fitter]) -> tuple[list[float
     tasks = [task for stage in stages for task in stage.tasks]
     x = torch.stack([task.inputs().flatten(1) for task in tasks])
     y = torch.stack([task.y for task in tasks])
-    exact = partial(Exact, scoring=Scoring(first.kind, setup.loss), example=first.inputs(slice(1)))
-    whole = exact(setup.threat)
+    scoring, example = Scoring(first.kind, setup.loss), first.inputs(slice(1))
+    whole = WorstCase(setup.threat, example)
+    clean_share = 1 if plain_loss(training, setup) == "clean" else training.clean_weight
 
     def across(work: Callable[[], Any]) -> Tensor:
         result: Tensor = vmap(lambda state: functional_call(host, state, (work,)))(weights)
         return result
 
-    def objectives(attack: Exact, x: Tensor, y: Tensor, shares: Tensor) -> Tensor:
-        matrix = across(partial(_matrices, lead.model, first.shape)).flatten(0, 1)
-        losses = attack.losses(matrix, x, y, training.objective != "standard")
-        if training.clean_weight:
-            losses = losses.lerp(attack.losses(matrix, x, y, False), training.clean_weight)
+    def objectives(worst: WorstCase, x: Tensor, y: Tensor, shares: Tensor) -> Tensor:
+        matrix = across(partial(_matrices, lead.model, first.shape)).flatten(0, 1)[:, None]
+        losses = (
+            (1 - clean_share) * worst.losses(matrix, x, y, scoring).flatten()
+            if clean_share < 1
+            else torch.zeros(())
+        )
+        if clean_share:
+            outputs = (matrix[..., :-1] @ x.mT + matrix[..., -1:]).view(-1, 1)
+            losses = losses + clean_share * scoring.losses(outputs, y.flatten())
         values = (losses.view(len(stages), -1) * shares).sum(dim=1)
         return values + across(lead.penalty) if lead.penalty else values
 
@@ -96,12 +108,12 @@ def descend(stages: Sequence[Stage], fits: Sequence[Fitter]) -> tuple[list[float
     rows = len(first) * len(lead.tasks)
     steps = training.epochs_for(rows) * -(-rows // training.batch_size)
     for step, batch in enumerate(_batches(stages, fits, x, y)):
-        attack, share = whole, threat_share(training, step, steps)
+        worst, share = whole, threat_share(training, step, steps)
         if share < 1 and isinstance(setup.threat, Scalable):
-            attack = exact(setup.threat.scaled(share))
+            worst = WorstCase(setup.threat.scaled(share), example)
         rate = optimizer.param_groups[0]["lr"] = step_size(training, step, steps)
         optimizer.zero_grad()
-        value = objectives(attack, *batch).sum()
+        value = objectives(worst, *batch).sum()
         require_finite(float(value.detach()), lead.name, f"at step {step + 1}")
         value.backward()
         with torch.no_grad():

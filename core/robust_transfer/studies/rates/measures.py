@@ -18,7 +18,8 @@ from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.nn import Sum, is_affine
 from robust_transfer.randomness import stream
-from robust_transfer.studies.rates.affine import Exact, matrix_of
+from robust_transfer.solvers.affine import WorstCase, losses_between
+from robust_transfer.studies.rates.affine import matrix_of
 from robust_transfer.studies.rates.batching import Learned
 from robust_transfer.theory.conditions import ConditionViolated
 from robust_transfer.theory.diversity import linear_diversity
@@ -43,15 +44,22 @@ class Replicate:
         return self.learned.model
 
     @cached_property
-    def exact(self) -> Exact:
-        train, setup = self.job.tasks.train, self.job.setup
-        return Exact(setup.threat, Scoring(train.kind, setup.loss), train.inputs(slice(1)).double())
+    def exact(self) -> WorstCase:
+        return WorstCase(self.job.setup.threat, self.job.tasks.train.inputs(slice(1)).double())
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.job.tasks.train.kind, self.job.setup.loss)
+
+    @property
+    def has_closed_form(self) -> bool:
+        return self.job.tasks.train.outputs == 1 and self.exact.knows(self.scoring)
 
     @property
     def has_law(self) -> bool:
         """Whether a linear model's population risk has a closed form."""
         known = hasattr(self.job.tasks.truth, "score_law")
-        return known and self.exact.applies and self.exact.ball is not None
+        return known and self.has_closed_form and self.exact.ball is not None
 
     @torch.no_grad()
     def matrix(self, model: nn.Module) -> Tensor | None:
@@ -61,21 +69,25 @@ class Replicate:
 
     def risk(self, model: nn.Module, task: Task | None = None) -> float:
         """The mean robust loss on a task's rows, or else in the population or on the test rows."""
-        matrix = self.matrix(model) if self.exact.applies else None
+        matrix = self.matrix(model) if self.has_closed_form else None
         if matrix is not None and task is None and self.has_law:
             return self.population_risk(matrix[0])
         task = task or self.job.tasks.test
         if matrix is not None:
             x = task.inputs().double().flatten(1)
-            return float(self.exact.losses(matrix, x[None], task.y[None]).mean())
+            return float(self.exact.losses(matrix, x, task.y, self.scoring).mean())
         loss = assess(model, task, plan_of(self.job)).attacked_loss
         require(loss is not None, "A nonlinear model's risk needs one of evaluation.attacks.")
         return loss or 0.0
 
     def population_risk(self, weights: Tensor) -> float:
+        assert self.exact.ball
         scores, chances = self.job.tasks.truth.score_law(weights)
-        reach = self.exact.reach(weights[:-1])
-        return float(self.exact.of_scores(scores, reach, reach) @ chances)
+        reach = self.exact.ball.reach(weights[:-1])
+        # With the label 1 an output is its own margin, and with the label 0 its own residual.
+        label = torch.tensor(int(self.scoring.kind == "binary"))
+        low, high = scores[:, None] - reach, scores[:, None] + reach
+        return float(losses_between(low, high, label, self.scoring) @ chances)
 
     def linear(self, learned: Learned | None, measure: str, instead: str) -> Tensor:
         assert learned
@@ -136,7 +148,7 @@ def _auxiliary_risk(one: Replicate) -> float:
 def _diversity(one: Replicate) -> float:
     truth = one.job.tasks.truth
     known = hasattr(truth, "source_heads") and len(truth.source_heads)
-    require(known and one.exact.applies, "The measure diversity needs synthetic source tasks.")
+    require(known and one.has_closed_form, "The measure diversity needs synthetic source tasks.")
     heads = {"source_heads": truth.source_heads[:, 0], "target_head": truth.target_head[0]}
     try:
         return linear_diversity(**heads, feature_energy=len(truth.basis)).diversity

@@ -1,1 +1,1 @@
-"""Stage 2: a linear head on a frozen representation, and what it says about the sources."""
+"""What heads on the target's rows say about the sources."""

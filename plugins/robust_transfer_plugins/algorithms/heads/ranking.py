@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Auxiliary, Fit, Ranked, Task, Training
 from robust_transfer.nn import MultiTask, Normalize
-from robust_transfer_plugins.algorithms.heads.learners import quickest
-from robust_transfer_plugins.algorithms.transfer.convex import deal_folds
+from robust_transfer.solvers import deal_folds
+from robust_transfer.solvers.heads import Penalty, head_solver
 from robust_transfer_plugins.algorithms.transfer.sources import features_of
 
 _FOLDS, _LAM, _CRUSHING_LAM = 5, 0.01, 1e4
@@ -71,7 +71,8 @@ def _ranked(
 
     def held_out_loss(index: int, lam: float) -> float:
         own = fit.at(f"source-{index}")
-        return quickest(functions[index].eval(), task, robust, own).held_out_loss(lam, folds, own)
+        solver = head_solver(functions[index].eval(), task, robust, own)
+        return solver.held_out_losses([Penalty(lam)], folds, own)[0]
 
     constant = held_out_loss(0, _CRUSHING_LAM)
     losses = [held_out_loss(index, _LAM) for index in range(len(functions))]

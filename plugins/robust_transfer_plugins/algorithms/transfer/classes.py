@@ -11,8 +11,8 @@ from torch import nn
 from robust_transfer.contracts import Enclosed, Fit, Setup, Task, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import Box, Frozen, Normalize, enclose, is_affine, unknown_layers
+from robust_transfer.solvers.heads import Predictor
 from robust_transfer_plugins.algorithms.transfer.kernels import Kernel
-from robust_transfer_plugins.algorithms.transfer.predictor import Predictor
 from robust_transfer_plugins.algorithms.transfer.sources import (
     SOURCE_TRAINING,
     Transferred,

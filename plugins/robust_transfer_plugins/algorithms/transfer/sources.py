@@ -13,9 +13,7 @@ from robust_transfer.errors import InputError
 from robust_transfer.nn import Frozen
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.randomness import isolated
-from robust_transfer_plugins.algorithms.heads.stages import train_heads
-from robust_transfer_plugins.algorithms.transfer.convex import as_convex
-from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor
+from robust_transfer.solvers.heads import Penalty, Predictor, as_convex, train_heads
 
 SOURCE_TRAINING = Training(ramp=0.5, lam=1e-3)
 

@@ -6,13 +6,12 @@ each attack adds a cutting plane, and minimising over the head needs no network.
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn.functional import pad
 
 from robust_transfer.contracts import Head, Scoring
+from robust_transfer.solvers.lbfgs import minimise
 
 SLOTS = 16
 _TEMPERATURE = 0.03
@@ -95,24 +94,14 @@ class Bank:
             whitened: Tensor = u * floor**-0.5 + (u @ self._axes.T * gains) @ self._axes
             return heads + whitened.mul(scale**0.5)
 
-        def value_and_slope(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            u = torch.from_numpy(flat).view_as(heads).requires_grad_()
+        def smoothed(u: Tensor) -> Tensor:
             w = moved(u)
             value = self.objective(w, weights, lam, _TEMPERATURE * scale).sum() / scale
             if self.head.norm_limit is not None:
                 value = value + _STIFFNESS / 2 * (self._excess(w) + push).relu().square().sum()
-            return float(value.detach()), torch.autograd.grad(value, u)[0].flatten().numpy()
+            return value
 
-        with torch.enable_grad():
-            options = {"maxiter": steps, "ftol": 1e-5}
-            found = minimize(
-                value_and_slope,
-                np.zeros(heads.numel()),
-                jac=True,
-                method="L-BFGS-B",
-                options=options,
-            )
-        best = moved(torch.from_numpy(found.x).view_as(heads))
+        best = moved(minimise(smoothed, torch.zeros_like(heads), steps, 1e-5))
         if self.head.norm_limit is not None:
             push = (push + self._excess(best)).relu()
         return self.within_limit(best), push

@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,13 @@ from robust_transfer import solvers
 from robust_transfer.contracts import Enclosed, Fit, Setup, SolverStage, Task, Training
 from robust_transfer.nn import Box, chain, enclose, is_affine, unknown_layers
 from robust_transfer.nn.affine import affine_matrix
+from robust_transfer.solvers.affine import ball_of
+from robust_transfer.solvers.declarations import confirmed_formula, confirmed_l1_ratio
+from robust_transfer.solvers.folds import fold_weights, held_out_mean
+from robust_transfer.solvers.heads.objective import plain_loss, row_weights
+from robust_transfer.solvers.heads.predictor import Penalty, Predictor, Solution
+from robust_transfer.solvers.regions import CutBalls
 from robust_transfer.solvers.steps import TOLERANCE
-from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
-from robust_transfer_plugins.losses import margin, residual
-from robust_transfer_plugins.regularizers import norms
 
 MAX_STEPS = 3000
 MOST_VALUES = 2**24
@@ -29,19 +32,20 @@ MOST_VALUES = 2**24
 TIE_BREAK = 1e-5
 """A tie counts as an error, so a constant head of equal classes must still prefer one."""
 _FOLD_STEPS = 200
-_NAMES = {cls: name for name, cls in (margin.OFFERS | residual.OFFERS).items()}
-_NAMES[margin.CrossEntropy] = "logistic"
 
 
 @dataclass(frozen=True, eq=False)
-class Convex:
+class ConvexSolver:
     predictor: Predictor
     task: Task
     setup: Setup
     base: solvers.Problem
     """With no penalty, and with β among the unknowns."""
+    l1_ratio: float
     tolerance: float = TOLERANCE
     fold_tolerance: float = 1e-4
+
+    name: ClassVar[str] = "convex"
 
     def problem(self, penalties: Sequence[Penalty]) -> solvers.Problem:
         """One replicate for each penalty. Either all of them learn β, or none does."""
@@ -50,7 +54,7 @@ class Convex:
         counted[:, -1:] = float(not head.free_bias)
         counted = counted.view(1, -1)
         lam = counted.new_tensor([[p.lam] for p in penalties])
-        share: float = self.setup.regularizer.l1_ratio  # type: ignore[attr-defined]
+        share = self.l1_ratio
         ridge, learned = (1 - share) * lam * counted, 0
         if base.auxiliary is not None and penalties[0].nu is None:
             beta = lam.new_tensor([p.beta for p in penalties])
@@ -110,21 +114,19 @@ class Convex:
         gap = float(state.gap) if problem.certifiable else None
         return Solution(model, *parts(), float(state.objective), gap)
 
-    def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor) -> list[float]:
-        """Each penalty's mean robust loss on rows that were held out. All folds run at once."""
-        held = folds == torch.arange(int(folds.max()) + 1)[:, None]
-        weights = self.base.weights * ~held
-        weights = weights / weights.sum(dim=1, keepdim=True)
-        group = max(1, MOST_VALUES // (len(held) * _footprint(self.base)))
+    def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
+        """All folds are solved at once. A row's copies, if it has any, are held out with it."""
+        folds = folds.repeat(self.base.y.shape[1] // len(folds))
+        weights = fold_weights(folds, self.base.weights)
+        group = max(1, MOST_VALUES // (len(weights) * _footprint(self.base)))
         losses: list[float] = []
         for first in range(0, len(penalties), group):
             chosen = penalties[first : first + group]
-            problem = self.problem([penalty for penalty in chosen for _ in held])
+            problem = self.problem([penalty for penalty in chosen for _ in weights])
             problem = replace(problem, row_weights=weights.repeat(len(chosen), 1))
-            rows = problem.robust_losses(
-                solvers.solve(problem, self.fold_tolerance, _FOLD_STEPS).solution
-            )
-            losses += (rows.view(-1, *held.shape) * held * self.base.weights).sum((1, 2)).tolist()
+            solution = solvers.solve(problem, self.fold_tolerance, _FOLD_STEPS).solution
+            rows = problem.robust_losses(solution).view(-1, *weights.shape)
+            losses += held_out_mean(rows, folds, self.base.weights).tolist()
         return losses
 
 
@@ -132,32 +134,17 @@ def _footprint(problem: solvers.Problem) -> int:
     """About how many values the largest tensor of one replicate holds."""
     _, rows, features = problem.region.centre.shape
     pairs = problem.outputs**2
-    per_row = features * (1 if type(problem.region) is solvers.Region else problem.outputs)
+    per_row = features * (problem.outputs if isinstance(problem.region, CutBalls) else 1)
     return max(rows * per_row, rows * pairs, pairs * features, min(features, 800) ** 2)
 
 
-def row_weights(task: Task, training: Training) -> Tensor:
-    """They add up to 1."""
-    weights = torch.ones(len(task), dtype=torch.float64)
-    if task.classes is not None and training.class_weight == "balanced":
-        weights /= task.y.bincount()[task.y]
-    return weights / weights.sum()
-
-
-def deal_folds(task: Task, count: int, generator: torch.Generator) -> Tensor:
-    """Each row's fold. Rows are dealt out in order of their labels, so folds are alike."""
-    order = torch.randperm(len(task), generator=generator)
-    return order[task.y[order].argsort(stable=True)].argsort() % min(count, len(task))
-
-
-def as_convex(predictor: Predictor, task: Task, training: Training, setup: Setup) -> Convex | None:
+def as_convex(
+    predictor: Predictor, task: Task, training: Training, setup: Setup
+) -> ConvexSolver | None:
     """None where the problem is not convex, or is one that the solver does not know."""
-    loss = _NAMES.get(type(setup.loss), "")
-    plain = not (training.clean_weight or task.augment or training.objective == "trades")
-    known = type(setup.regularizer) in norms.OFFERS.values()
-    if not (
-        plain and known and predictor.top is None and solvers.Problem.supports(loss, task.kind)
-    ):
+    formula = confirmed_formula(setup.loss, task.kind, task.outputs)
+    plain = plain_loss(training, setup) and not (training.clean_weight or task.augment)
+    if not (formula and plain and predictor.top is None):
         return None
     trunk = [] if predictor.trunk is None else chain(predictor.trunk)
     own = [] if predictor.features is None else [predictor.features]
@@ -187,15 +174,18 @@ def as_convex(predictor: Predictor, task: Task, training: Training, setup: Setup
         region,
         (task.y.double() if task.classes is None else task.y)[None],
         task.kind,
-        loss,
+        formula.name,
         ridge=0.0,
         outputs=task.outputs,
         row_weights=row_weights(task, training)[None],
         mixing=None if mixing is None else mixing[None],
         auxiliary=torch.stack(maps)[None] if maps else None,
-        threshold=getattr(setup.loss, "threshold", 1.0),
+        threshold=formula.threshold,
     )
-    return Convex(predictor, task, setup, base) if _footprint(base) <= MOST_VALUES else None
+    l1_ratio = confirmed_l1_ratio(setup.regularizer, base.outputs * base.head_size)
+    if l1_ratio is None or _footprint(base) > MOST_VALUES:
+        return None
+    return ConvexSolver(predictor, task, setup, base, l1_ratio)
 
 
 def _divided(layers: list[nn.Module]) -> tuple[tuple[nn.Module, ...], list[nn.Module]]:
@@ -216,8 +206,8 @@ def _region(
     starts: list[tuple[nn.Module, ...]], task: Task, training: Training, setup: Setup
 ) -> tuple[solvers.Region, list[tuple[int, tuple[int, ...]]]] | None:
     """Where the branches' nonlinear starts can send each row, and each one's offset and shape."""
-    threat: Any = setup.threat
-    attacked = training.objective != "standard"
+    threat, loss = setup.threat, plain_loss(training, setup)
+    attacked = loss != "clean"
     if attacked and not any(starts):
         if task.x.numel() > MOST_VALUES:
             return None
@@ -225,10 +215,11 @@ def _region(
         return None if region is None else (region, [(0, task.shape)] * len(starts))
     if attacked:
         # A box around an l1 or l2 ball would be far too large for an affine branch.
-        boxes_fit = all(starts) or getattr(threat, "norm", None) == math.inf
+        ball = ball_of(threat, task.inputs(slice(1)))
+        boxes_fit = all(starts) or (ball is not None and ball.norm == math.inf)
         known = not any(unknown_layers(nn.Sequential(*start)) for start in starts)
         able = isinstance(threat, Enclosed) and boxes_fit and known
-        if training.objective != "certified" or not able:
+        if loss != "certified" or not able:
             return None
     places: dict[tuple[nn.Module, ...], tuple[int, tuple[int, ...]]] = {}
     centres, radii, width = [], [], 0

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.contracts import Fit, Setup, Task
 from robust_transfer.nn import Frozen, Sum
 from robust_transfer.nn.affine import affine_matrix, linear_layer
 
@@ -44,6 +46,16 @@ class Predictor:
     trunk: nn.Module | None = None
     """Under biased regularisation, the features that h and the f_j are all linear in."""
 
+    @classmethod
+    def centred(cls, body: nn.Module, centre: Tensor, shape: tuple[int, ...]) -> Self:
+        """One linear head on `body`, penalised by its distance from `centre` (outputs, k + 1).
+
+        Fit it with `Penalty(lam, beta=(1.0,))`. The solution's `weights` are the head less the
+        centre, and its model holds their sum. With `nu`, a multiple of the centre is learned too.
+        """
+        fixed = Frozen(linear_layer(centre[:, :-1], centre[:, -1]))
+        return cls(shape, len(centre), nn.Flatten(), (fixed,), trunk=body)
+
     @torch.no_grad()
     def feature_values(self, x: Tensor) -> Tensor:
         """φ(x)."""
@@ -81,3 +93,32 @@ class Predictor:
         matrix = affine_matrix([total], shape)
         last = linear_layer(matrix[:, :-1], matrix[:, -1]).requires_grad_()
         return nn.Sequential(self.trunk, nn.Flatten(), last)
+
+
+class HeadSolver(Protocol):
+    """A way to minimise a head's robust loss plus its penalty, on one task's rows."""
+
+    name: ClassVar[str]
+    """What a run logs as `fitted.solver`."""
+
+    def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
+        """For each penalty, the mean robust loss of rows under the heads that did not see them."""
+
+    def fit(self, name: str, penalty: Penalty, fit: Fit) -> Solution:
+        """Fit on all rows, as a stage with this name."""
+
+
+class PredictorSolver(HeadSolver, Protocol):
+    """A solver for a predictor, which may have auxiliary models."""
+
+    @property
+    def predictor(self) -> Predictor: ...
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def setup(self) -> Setup: ...
+
+    def auxiliary_loss(self, beta: Sequence[float]) -> float:
+        """The robust loss at h = 0."""

@@ -1,57 +1,59 @@
-"""The adversarial objective by turns: solve the head on a bank, then attack it from where the
-last attack ended."""
+"""The adversarial objective by turns: solve the head on a bank of attacked features, then attack.
+
+Any attack will do. One that can carry on from its last points takes only a few steps in each round.
+"""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
-from robust_transfer import AttackProblem
+from robust_transfer.attacking import perturb
 from robust_transfer.contracts import Fit, Scoring, Setup, SolverStage, Task, Training
 from robust_transfer.nn import Frozen
 from robust_transfer.nn.affine import linear_layer
-from robust_transfer_plugins.algorithms.heads.bank import SLOTS, Bank
-from robust_transfer_plugins.algorithms.transfer.convex import MOST_VALUES, TIE_BREAK, row_weights
-from robust_transfer_plugins.attacks.gradient import PGD, slope_of
-from robust_transfer_plugins.attacks.region import region_of
-from robust_transfer_plugins.regularizers.norms import SquaredL2
+from robust_transfer.nn.enclosed_rows import head_weights
+from robust_transfer.solvers.declarations import (
+    confirmed_l1_ratio,
+    continuation_of,
+    is_smooth_and_convex,
+)
+from robust_transfer.solvers.folds import fold_weights, held_out_mean
+from robust_transfer.solvers.heads.bank import SLOTS, Bank
+from robust_transfer.solvers.heads.convex import MOST_VALUES, TIE_BREAK
+from robust_transfer.solvers.heads.objective import plain_loss, row_weights
+from robust_transfer.solvers.heads.predictor import Penalty, Solution
 
 TOLERANCE = 0.01
-"""It stops once the bank promises no more than this share of the objective."""
+"""It stops when the cached attacks show that the objective is within this share of its minimum."""
 MAX_ROUNDS, _FOLD_ROUNDS, _THOROUGH_STEPS = 80, 6, 100
-_STEPS = (0.8, 0.4)
-"""The lengths of a round's attack steps, in radii of the threat."""
 _BOLDNESS = 0.6
 """The attacked head lies this far from the best one towards the bank's, which exploits its gaps."""
 
 
 def suits_a_bank(body: nn.Module, task: Task, training: Training, setup: Setup) -> bool:
-    """L-BFGS needs a smooth convex problem, and only PGD can go on from an earlier point."""
-    constants = setup.loss.constants(1.0, task.kind, task.outputs)
-    if not (
-        training.objective == "adversarial"
-        and type(setup.attack) is PGD
-        and type(setup.regularizer) is SquaredL2
-        and constants.convex
-        and constants.smoothness
-    ):
+    """The bank is solved by L-BFGS, which needs a smooth convex problem, and must fit in memory."""
+    smooth = is_smooth_and_convex(setup.loss, task.kind, task.outputs)
+    if plain_loss(training, setup) != "attacked" or not smooth:
         return False
     with torch.no_grad():
-        width = max(body(task.inputs(slice(1)).clone()).numel(), task.outputs)
-    return max(task.x.numel(), len(task) * SLOTS * width) <= 2 * MOST_VALUES
+        features = body(task.inputs(slice(1)).clone()).numel()
+    size = max(task.x.numel(), len(task) * SLOTS * max(features, task.outputs))
+    l1_ratio = confirmed_l1_ratio(setup.regularizer, task.outputs * (features + 1))
+    return l1_ratio == 0 and size <= 2 * MOST_VALUES
 
 
-class Attacked:
+class BankSolver:
     name: ClassVar[str] = "bank"
 
     def __init__(self, body: nn.Module, task: Task, training: Training, fit: Fit) -> None:
         self.body, self.task, self.setup = body, task, fit.setup
         self.network = Frozen(copy.deepcopy(body)).to(fit.device)
         self.x, self.y = task.inputs().to(fit.device), task.y.to(fit.device)
-        self.points = self.x.clone()
+        self.points, self.continuation = self.x.clone(), continuation_of(fit.setup.attack)
         self.generator = torch.Generator(fit.device).manual_seed(
             fit.generator("bank").initial_seed()
         )
@@ -69,23 +71,23 @@ class Attacked:
             training.clean_weight,
         )
 
-    def held_out_loss(self, lam: float, folds: Tensor, fit: Fit) -> float:
+    def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
+        folds = folds.repeat(len(self.task) // len(folds))  # a row's copies are held out with it
+        return [self._held_out_loss(penalty.lam, folds) for penalty in penalties]
+
+    def _held_out_loss(self, lam: float, folds: Tensor) -> float:
         """The folds share the bank. A row is scored by attacking the head that never saw it."""
-        copies = len(self.task) // len(folds)
-        folds = folds.repeat(copies)
-        held = folds == torch.arange(int(folds.max()) + 1)[:, None]
-        weights = self.weights * ~held
-        weights /= weights.sum(dim=1, keepdim=True)
+        weights = fold_weights(folds, self.weights)
         heads, push = self._constant(weights), weights.new_zeros(len(weights))
         for turn in range(_FOLD_ROUNDS):  # a row meets each head that learns it in turn
             heads, push = self.bank.improve(heads, weights, lam, push)
-            self._attack(heads, (folds + 1 + turn % (len(held) - 1)) % len(held))
+            self._attack(heads, (folds + 1 + turn % (len(heads) - 1)) % len(heads))
         heads, _ = self.bank.improve(heads, weights, lam, push, _THOROUGH_STEPS)
         self._attack(heads, folds, afresh=True)
-        return float((self.bank.robust_losses(heads) * held * self.weights).sum())
+        return float(held_out_mean(self.bank.robust_losses(heads), folds, self.weights))
 
-    def fit(self, lam: float, fit: Fit) -> nn.Module:
-        start, rounds = self._constant(self.weights[None])[0], self._rounds(lam)
+    def fit(self, name: str, penalty: Penalty, fit: Fit) -> Solution:
+        start, rounds = self._constant(self.weights[None])[0], self._rounds(penalty.lam)
         layer = linear_layer(start[:, :-1], start[:, -1]).requires_grad_()
         gap = 0.0
 
@@ -98,13 +100,13 @@ class Attacked:
             return value, gap <= TOLERANCE
 
         model = nn.Sequential(Frozen(self.body), layer)
-        fit(SolverStage("target", model, [self.task], advance, MAX_ROUNDS))
+        fitted = fit(SolverStage(name, model, [self.task], advance, MAX_ROUNDS))
         if gap > 5 * TOLERANCE:
             fit.warn(
                 f"After {MAX_ROUNDS} rounds of attacks the head's objective may still be {gap:.0%} "
                 "above its minimum. Raise algorithm.target.lam, or set algorithm.solver=gradient."
             )
-        return model
+        return Solution(model, head_weights(layer), (), fitted.objective)
 
     def _constant(self, weights: Tensor) -> Tensor:
         """Heads that no attack can move: the mean label, or the classes' log shares."""
@@ -145,37 +147,31 @@ class Attacked:
             yield best[0], value(best), gap(hope)
 
     def _attack(self, heads: Tensor, faces: Tensor, afresh: bool = False) -> None:
-        """Add a vector for each row, against the head `faces[row]`. Afresh: the run's attack."""
+        """Add a vector for each row, against the head `faces[row]`. Afresh: the whole attack."""
         own, faces = heads.to(self.x), faces.to(self.x.device)
-        search = self._restart if afresh else self._go_on
-        found = [search(own, faces[rows], rows).cpu() for rows in self.batches]
+        found = [self._search(own, faces[rows], rows, afresh).cpu() for rows in self.batches]
         self.bank.add(torch.cat(found), heads)
 
-    def _go_on(self, heads: Tensor, faces: Tensor, rows: Tensor) -> Tensor:
-        problem, point = self._problem(heads, faces, rows), self.points[rows]
-        region = region_of(problem.threat, problem.x)
-        for share in _STEPS:
-            with torch.enable_grad():
-                leaf = point.detach().requires_grad_()
-                gradient = slope_of(problem.loss(leaf), leaf)
-            point = region.advance(point, gradient, share)
-        return self._settle(rows, point)
-
-    def _restart(self, heads: Tensor, faces: Tensor, rows: Tensor) -> Tensor:
-        with torch.enable_grad():
-            return self._settle(rows, self.setup.attack.perturb(self._problem(heads, faces, rows)))
-
     @torch.no_grad()
-    def _settle(self, rows: Tensor, point: Tensor) -> Tensor:
-        self.points[rows] = point
-        features: Tensor = self.network(point)
-        return features
+    def _search(self, heads: Tensor, faces: Tensor, rows: Tensor, afresh: bool) -> Tensor:
+        """The features at the points that the attack finds."""
 
-    def _problem(self, heads: Tensor, faces: Tensor, rows: Tensor) -> AttackProblem:
         def forward(candidates: Tensor, among: Tensor) -> Tensor:
             outputs: Tensor = self.network(candidates) @ heads[..., :-1].mT + heads[:, None, :, -1]
             return outputs[faces[among], torch.arange(len(among), device=among.device)]
 
-        x, y, local = self.x[rows], self.y[rows], rows - rows[0]
-        scoring = self.bank.scoring
-        return AttackProblem(x, y, self.setup.threat, self.generator, scoring, forward, local)
+        onward = None if afresh else self.continuation
+        self.points[rows] = perturb(
+            onward or self.setup.attack,
+            type(self.setup.attack).__name__,
+            model=self.network,
+            forward=forward,
+            x=self.x[rows],
+            y=self.y[rows],
+            threat=self.setup.threat,
+            scoring=self.bank.scoring,
+            generator=self.generator,
+            incumbent=self.points[rows] if onward else None,
+        )
+        features: Tensor = self.network(self.points[rows])
+        return features

@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-import robust_transfer
 from robust_transfer.contracts import Fit, Scoring, Setup, Stage, Task, Training
-from robust_transfer.nn import Box, Frozen, Normalize, Sum, interval_lower_bounds
+from robust_transfer.nn import Frozen, Normalize, Sum
 from robust_transfer.nn.affine import linear_layer
-from robust_transfer_plugins.algorithms.transfer.convex import row_weights
-from robust_transfer_plugins.algorithms.transfer.predictor import Penalty, Predictor, Solution
+from robust_transfer.solvers.heads.objective import (
+    counted,
+    held_out_loss,
+    robust_losses,
+    row_weights,
+)
+from robust_transfer.solvers.heads.predictor import Penalty, Predictor, Solution
 
 _SURVEYED_ROWS = 1024
 _HIDDEN_SPREAD = 0.3  # with less than a few steps' worth, all units of a sign learn the same thing
@@ -65,17 +71,14 @@ class Trainable:
             self.set_weights(weights)
 
 
-def counted(weights: Tensor, setup: Setup) -> Tensor:
-    """A view of the weights that the penalty and the limit count."""
-    return weights[:, :-1] if setup.head.free_bias else weights
-
-
 @dataclass(frozen=True, eq=False)
-class Descent:
+class GradientSolver:
     predictor: Predictor
     task: Task
     setup: Setup
     training: Training
+
+    name: ClassVar[str] = "gradient"
 
     def auxiliary_loss(self, beta: Sequence[float]) -> float:
         """The robust loss at h = 0, as far as the objective's attack or certificate shows it."""
@@ -114,18 +117,16 @@ class Descent:
         return Solution(predictor.model(weights, beta), weights, beta, objective)
 
     def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
-        weights, totals = row_weights(self.task, self.training), [0.0] * len(penalties)
-        for fold in folds.unique().tolist():
-            held = folds == fold
+        def model_of(index: int, fold: int, held: Tensor) -> nn.Module:
+            if self.predictor.features is None:
+                return self.predictor.combined(None, penalties[index].beta)[0]
             rest = replace(self, task=self.task.select(~held))
-            for index, penalty in enumerate(penalties):
-                if self.predictor.features is None:
-                    model, _ = self.predictor.combined(None, penalty.beta)
-                else:
-                    model = rest.fit("target", penalty, fit.at(f"fold-{fold}-{index}")).model
-                losses = robust_losses(model, self.task.select(held), self.training, self.setup)
-                totals[index] += float(losses.double() @ weights[held])
-        return totals
+            return rest.fit("target", penalties[index], fit.at(f"fold-{fold}-{index}")).model
+
+        return [
+            held_out_loss(partial(model_of, index), folds, self.task, self.training, self.setup)
+            for index in range(len(penalties))
+        ]
 
     @torch.no_grad()
     def _precondition(self, own: Trainable, lam: float, generator: torch.Generator) -> None:
@@ -148,33 +149,3 @@ class Descent:
         spread = (values.var(dim=0, correction=0) + floor).sqrt()
         own.scaling.mean.copy_(values.mean(dim=0))
         own.scaling.deviation.copy_(spread * values.shape[1] ** 0.5 / (2 * unit))
-
-
-@torch.no_grad()
-def robust_losses(model: nn.Module, task: Task, training: Training, setup: Setup) -> Tensor:
-    """Each row's loss under the training objective's attack or certificate."""
-    scoring = Scoring(task.kind, setup.loss)
-    losses = []
-    for rows in torch.arange(len(task)).split(256):
-        x, y = task.inputs(rows), task.y[rows]
-        worst = None
-        if training.objective == "standard":
-            worst = scoring.losses(model.eval()(x), y)
-        elif training.objective == "certified":
-            matrix, offset = scoring.specification(y, task.outputs, x.dtype)
-            _, lower = interval_lower_bounds(model.eval(), Box.around(x, setup.threat), matrix)
-            worst = scoring.worst_losses(lower + offset)
-        if worst is None:
-            worst = robust_transfer.evaluate(
-                model,
-                x,
-                y,
-                threat=setup.threat,
-                attacks=[setup.attack],
-                certifiers=[],
-                loss=setup.loss,
-                # It marks a regression, whose labels here might all be 0 or 1.
-                tolerance=None if task.classes else 1e-30,
-            ).losses["attacked"]
-        losses.append(worst)
-    return torch.cat(losses)

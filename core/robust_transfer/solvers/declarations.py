@@ -1,0 +1,93 @@
+"""What a loss, a regularizer or an attack declares about itself, as far as the host can confirm it.
+
+A subclass inherits its parent's declarations, though it may compute something else. So a declared
+formula counts only if it gives the plugin's own values on a wide range of inputs.
+"""
+
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import (
+    Attack,
+    Continuable,
+    ElasticNetPenalty,
+    ExactOnLinear,
+    HasFormula,
+    Loss,
+    LossFormula,
+    Regularizer,
+    TaskKind,
+)
+from robust_transfer.solvers import losses
+
+
+def confirmed_formula(loss: Loss, kind: TaskKind, outputs: int = 1) -> LossFormula | None:
+    """The loss's declared formula, if `value` agrees with it and the convex solver knows it."""
+    formula = loss.formula(kind) if isinstance(loss, HasFormula) else None
+    if formula is None or not losses.supports(formula.name, kind):
+        return None
+    if formula.name in losses.TWO_SIDED:
+        scores = _probes(1, 1e12)
+        residuals = scores - float(kind != "regression")
+        adverse = torch.cat([residuals, -residuals], dim=1)
+    else:
+        scores = _probes(max(outputs - 1, 1), 500)  # exp(500) is still a finite double
+        adverse = float("hinge" in formula.name) - scores
+    expected = losses.exact(formula.name, formula.threshold, adverse)
+    return formula if _same(loss.value(scores, kind), expected) else None
+
+
+def is_smooth_and_convex(loss: Loss, kind: TaskKind, outputs: int = 1) -> bool:
+    """Whether its constants say so, and no probe lies above the chord between its neighbours."""
+    constants = loss.constants(1.0, kind, outputs)
+    if not (constants.convex and constants.smoothness):
+        return False
+    scores = _probes(max(outputs - 1, 1), 500)
+    values, middles = loss.value(scores, kind), loss.value((scores[1:] + scores[:-1]) / 2, kind)
+    chords = (values[1:] + values[:-1]) / 2
+    return bool((middles <= chords + 1e-6 * (1 + chords.abs())).all())
+
+
+def confirmed_l1_ratio(regularizer: Regularizer, size: int) -> float | None:
+    """Its declared `l1_ratio`, if `value` is that elastic net on vectors of this size."""
+    if not (isinstance(regularizer, ElasticNetPenalty) and 0 <= regularizer.l1_ratio <= 1):
+        return None
+    ratio, scales = regularizer.l1_ratio, torch.logspace(-4, 8, 25, dtype=torch.float64)
+    weights = scales[:, None] * torch.arange(1, 25 * size + 1).view(25, size).sin()
+    expected = ((1 - ratio) * weights.square() + ratio * weights.abs()).sum(dim=1)
+    return ratio if _same(regularizer.value(weights), expected) else None
+
+
+def continuation_of(attack: Attack) -> Attack | None:
+    """The short attack that carries on this one's search, if it offers one."""
+    able = isinstance(attack, Continuable) and _describes_perturb(attack, "continuation")
+    return attack.continuation() if able else None  # type: ignore[attr-defined]
+
+
+def is_exact_on_linear(attack: Attack) -> bool:
+    """Whether the attack declares that it finds a linear model's true worst case."""
+    declared = isinstance(attack, ExactOnLinear) and attack.exact_on_linear
+    return declared and _describes_perturb(attack, "exact_on_linear")
+
+
+def _describes_perturb(attack: Attack, declaration: str) -> bool:
+    """False if a subclass has replaced `perturb` since the declaration was made."""
+    for owner in (attack, *type(attack).__mro__):
+        if names := {declaration, "perturb"} & set(getattr(owner, "__dict__", ())):
+            return declaration in names
+    return False
+
+
+def _probes(columns: int, largest: float) -> Tensor:
+    """Scores (rows, columns) of both signs and every size, and closely spaced around zero."""
+    sizes = largest ** torch.linspace(-1, 1, 100, dtype=torch.float64)
+    line = torch.cat([-sizes, torch.arange(-320, 321) / 32, sizes]).sort().values[:, None]
+    if columns == 1:
+        return line
+    line = line[:: 1 + columns // 100]
+    mixed = torch.arange(len(line) * columns).view(-1, columns).sin()
+    return torch.cat([line.expand(-1, columns), line * mixed, line + mixed])
+
+
+def _same(found: Tensor, expected: Tensor) -> bool:
+    return found.shape == expected.shape and found.double().allclose(expected, 1e-6, 1e-7)

@@ -1,0 +1,74 @@
+"""Gradient training of linear heads, with or without the body under them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from robust_transfer.contracts import Constrained, Fit, Stage, Task, Training
+from robust_transfer.nn import Frozen, MultiTask
+from robust_transfer.nn.enclosed_rows import head_weights
+from robust_transfer.solvers.folds import held_out
+from robust_transfer.solvers.heads.objective import held_out_loss
+from robust_transfer.solvers.heads.predictor import Penalty, Solution
+
+
+def train_heads(
+    name: str, body: nn.Module, tasks: Sequence[Task], training: Training, fit: Fit
+) -> MultiTask:
+    """Minimise the mean over tasks of robust loss + lam · penalty(head), within the norm limits."""
+    return _trained(name, body, tasks, training, fit)[0]
+
+
+def _trained(
+    name: str, body: nn.Module, tasks: Sequence[Task], training: Training, fit: Fit
+) -> tuple[MultiTask, float]:
+    model, setup = MultiTask(body, tasks, fit.setup.head), fit.setup
+    own = setup.representation
+    constrain = (
+        own.constrain if isinstance(own, Constrained) and not isinstance(body, Frozen) else None
+    )
+
+    def stay_in_class(step_size: float) -> None:
+        model.limit_heads()
+        if constrain:
+            constrain(body[-1])  # type: ignore[index]
+
+    def penalty() -> Tensor:
+        return training.lam * model.penalty(setup.regularizer)
+
+    stage = Stage(name, model, tasks, training, penalty if training.lam else None, stay_in_class)
+    return model, fit(stage).objective
+
+
+@dataclass(frozen=True, eq=False)
+class MultiTaskSolver:
+    """Gradient steps on a head over a frozen body. Each step attacks or encloses its batch anew."""
+
+    body: nn.Module
+    task: Task
+    training: Training
+
+    name: ClassVar[str] = "gradient"
+
+    def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
+        """The folds are the tasks of one stage, so they share each step's pass through the body."""
+        tasks = [self.task.select(~held) for held in held_out(folds)]
+        # The stage's mean over tasks shrinks each head's gradient, which only SGD would notice.
+        rate = self.training.learning_rate * (len(tasks) if self.training.optimizer == "sgd" else 1)
+
+        def loss_at(lam: float) -> float:
+            training, side = replace(self.training, lam=lam, learning_rate=rate), fit.at(f"{lam:g}")
+            heads = train_heads("folds", Frozen(self.body), tasks, training, side)
+            return held_out_loss(
+                lambda fold, _: heads.task_model(fold), folds, self.task, training, fit.setup
+            )
+
+        return [loss_at(penalty.lam) for penalty in penalties]
+
+    def fit(self, name: str, penalty: Penalty, fit: Fit) -> Solution:
+        training = replace(self.training, lam=penalty.lam)
+        heads, objective = _trained(name, Frozen(self.body), [self.task], training, fit)
+        model = heads.task_model(0)
+        return Solution(model, head_weights(model[-1]), (), objective)
