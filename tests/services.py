@@ -1,5 +1,6 @@
 """Real servers for tests: PostgreSQL, `mlflow server` and a one-node Slurm, all on loopback."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,8 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -77,6 +80,32 @@ def postgresql(password):
             **options,
         ):
             yield f"postgresql+psycopg2://mlflow:{password}@127.0.0.1:{port}/postgres"
+
+
+@contextmanager
+def served_model(options):
+    """`mlflow models serve`, as a function from a request's body to its answer."""
+    port, folder = free_port(), Path.cwd()
+    address, opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
+    command = [sys.executable, "-m", "mlflow", "models", "serve", *options]
+    command += ["--host", "127.0.0.1", "--port", port]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    def ready():
+        with suppress(OSError), opener.open(f"{address}/ping"):
+            return True
+
+    def ask(body, kind="application/json"):
+        request = Request(f"{address}/invocations", body.encode(), {"Content-Type": kind})
+        try:
+            with opener.open(request) as answer:
+                return json.load(answer)
+        except HTTPError as refusal:
+            return {"refused": refusal.read().decode()}
+
+    environment = {**os.environ, "PATH": path, "MLFLOW_MODEL_CATALOG_URI": ""}
+    with daemon(command, folder / "server.log", ready, env=environment):
+        yield ask
 
 
 class TrackingServer:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from robust_transfer.contracts import AttackProblem
     from robust_transfer.errors import InputError, PluginError
     from robust_transfer.evaluation import Report, evaluate
-    from robust_transfer.experiment import Result, load, run
+    from robust_transfer.experiment import Result, load, predict, resume, run
     from robust_transfer.hooks import hookimpl
 
 __all__ = [
@@ -25,6 +25,8 @@ __all__ = [
     "evaluate",
     "hookimpl",
     "load",
+    "predict",
+    "resume",
     "run",
 ]
 
@@ -37,6 +39,8 @@ _HOMES = {
     "evaluate": "evaluation",
     "hookimpl": "hooks",
     "load": "experiment",
+    "predict": "experiment",
+    "resume": "experiment",
     "run": "experiment",
 }
 

@@ -3,7 +3,7 @@
 import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 
@@ -13,6 +13,17 @@ class InputError(ValueError):
 
 class PluginError(InputError):
     """A plugin broke its contract. The message names it."""
+
+
+class PluginFilesNeeded(InputError):
+    """A stored model needs plugin files that were not loaded. The run kept `copies` of them."""
+
+    def __init__(self, problem: str, copies: Sequence[Path]) -> None:
+        super().__init__(problem, copies)
+        self.problem, self.copies = problem, [str(path) for path in copies]
+
+    def __str__(self) -> str:
+        return f"{self.problem} To run the copy that the run kept, add plugins={self.copies!r}."
 
 
 def require(condition: object, message: str) -> None:

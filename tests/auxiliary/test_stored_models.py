@@ -54,9 +54,9 @@ def trained(monkeypatch):
     """The outputs of each run's model as it was in memory, before it was stored."""
     outputs = []
 
-    def store(folder, job, model):
+    def store(folder, job, model, decision):
         outputs.append(model(X).detach())
-        store_model(folder, job, model)
+        store_model(folder, job, model, decision)
 
     monkeypatch.setattr(runner, "store_model", store)
     return outputs

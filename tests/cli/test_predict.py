@@ -50,7 +50,7 @@ def answers(capsys, run, *options):
     run.new[COLUMNS[::-1]].to_csv("new.csv", index=False, sep=";")
     code, out, errors = predict(capsys, run, "new.csv", *options)
     assert code == 0, errors
-    return pd.read_csv(io.StringIO(out), dtype={"label": str})
+    return pd.read_csv(io.StringIO(out), dtype={"label": str}, keep_default_na=False)
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass"])
@@ -79,7 +79,7 @@ def test_a_regression_gets_the_exact_range_of_its_output(runs, capsys):
 def test_other_formats_in_and_out(runs, capsys):
     run = runs["binary"]
     expected = answers(capsys, run)
-    assert list(answers(capsys, run, "--no-certify")) == ["row", "label"]
+    assert list(answers(capsys, run, "--no-certify")) == [*expected.columns.drop("stable")]
     np.save("new.npy", run.new[COLUMNS].to_numpy())
     assert predict(capsys, run, "new.npy", "--json", "-o", "out.json")[:2] == (0, "")
     found = pd.DataFrame(json.loads(Path("out.json").read_text())["rows"])

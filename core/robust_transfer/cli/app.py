@@ -1,6 +1,7 @@
 """The commands put together, and the exit code for each way that one can end."""
 
 import logging
+import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from robust_transfer.cli import commands
-from robust_transfer.errors import InputError
+from robust_transfer.errors import InputError, PluginFilesNeeded
 from robust_transfer.tracking.location import redact
 
 
@@ -59,6 +60,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log.addHandler(handler)
     try:
         build()(arguments, prog_name="robust-transfer")
+    except PluginFilesNeeded as error:
+        words = ["robust-transfer", *(sys.argv[1:] if arguments is None else arguments)]
+        again = shlex.join([*words, *(word for c in error.copies for word in ("--plugin", c))])
+        message = f"{error.problem} To run the copy that the run kept:\n  {again}"
+        print(f"error: {redact(message)}", file=sys.stderr)
+        sys.exit(2)
     except InputError as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -26,6 +26,8 @@ def print_result(result: Result) -> None:
     )
     if origin := details.get("evaluation_of"):
         console.print(f"The model is that of run {origin}.\n")
+    if decision := details.get("decision"):
+        console.print(_decision(decision) + "\n")
     if "target/test/clean_error" in result.metrics:
         within = f" (a miss by more than {details['tolerance']:g})" if details["tolerance"] else ""
         console.print(_table(result, "error", f"Test error{within}"))
@@ -43,6 +45,8 @@ def print_result(result: Result) -> None:
         )
     if 1 < len(details["recall"]) <= _MAX_CLASSES:
         console.print(_recall(details["recall"]))
+    if "target/test/clean_balanced_error" in result.metrics:
+        console.print(_rare_classes(result.metrics))
     if details.get("curve"):
         console.print(_curve(details["curve"]))
     if ranking := details.get("facts", {}).get("ranking"):
@@ -84,6 +88,28 @@ def _recall(recall: Mapping[str, Mapping[str, Any]]) -> Table:
             name, f"{figures['rows']:,}", *(_cell(figures[level], True) for level in _LEVELS)
         )
     return table
+
+
+def _rare_classes(metrics: Mapping[str, float]) -> Table:
+    table = _blank_table("With the classes weighed equally")
+    for name, title in (("balanced_error", "balanced error"), ("auc", "AUC (higher is better)")):
+        if f"target/test/clean_{name}" in metrics:
+            values = (metrics.get(f"target/test/{level}_{name}") for level in _LEVELS)
+            table.add_row(title, *(_cell(value, True) for value in values))
+    return table
+
+
+def _decision(decision: Mapping[str, Any]) -> str:
+    sentence = (
+        f"A row is {decision['positive']!r} when its probability is above "
+        f"{decision['threshold']:.4g}."
+    )
+    if decision["recall"]:
+        sentence += (
+            f" That was chosen on {decision['chosen_on']} for a recall of "
+            f"{100 * decision['recall']:g}% without attack."
+        )
+    return f"{sentence} The errors, the bracket and the stored model follow this threshold."
 
 
 def _curve(points: Sequence[Mapping[str, Any]]) -> Table:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from robust_transfer.config.auxiliary import AuxiliaryConfig
+from robust_transfer.config.decision import DecisionConfig
 from robust_transfer.config.evaluation import EvaluationConfig
 from robust_transfer.config.ranking import RankingConfig
 from robust_transfer.config.runtime import TrackingConfig, TrainerConfig
@@ -37,6 +38,7 @@ class Config:
     ranking: RankingConfig | bool = False
     attack: Attack
     evaluation: EvaluationConfig
+    decision: DecisionConfig | None = None
     bounds: tuple[Literal["auto"] | Bound, ...] = ("auto",)
     baselines: Mapping[str, Mapping[str, Any] | None] | None = None
     """Labelled overrides. None: the algorithm's own choice."""

@@ -61,6 +61,8 @@ class Report:
     """The search for a high loss. It runs first, and a cascade skips the rows that it breaks."""
     curve: tuple[CurvePoint, ...] = ()
     """Error against eps, on request."""
+    certified_margins: Tensor | None = field(default=None, repr=False)
+    """For each row, a proved lower bound on its smallest margin under any allowed change."""
 
     def bracket(self, delta: float = 0.05) -> tuple[float, float] | None:
         """Ends that hold the true robust error with probability 1 − delta, delta / 2 a side.

@@ -1,17 +1,86 @@
 """The files that make a stored model's folder an MLflow model."""
 
+import platform
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from mlflow.models import Model
+import numpy as np
+import yaml
+from mlflow.models import Model, ModelSignature
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 
 LOADER = "robust_transfer.experiment.reuse.prediction"
+_PINNED = ("robust-transfer", "mlflow", "numpy", "pandas", "torch")
+_LABEL_TYPES = {bool: "boolean", int: "long", float: "double", str: "string"}
 
 
-def describe_as_mlflow_model(folder: Path) -> None:
-    """MLflow calls the loader module's `_load_pyfunc` on the folder, so nothing is pickled."""
-    model = Model(artifact_path=folder.name)
-    model.add_flavor("python_function", loader_module=LOADER)
+def describe_as_mlflow_model(
+    folder: Path, description: Mapping[str, Any], packages: Iterable[str] = ()
+) -> None:
+    """MLflow calls the loader module's `_load_pyfunc` on the folder, so nothing is pickled.
+
+    `packages` are the installed plugins, which the model's environment needs too.
+    """
+    options = [ParamSpec("certify", "boolean", True), ParamSpec("radius", "boolean", False)]
+    inputs = description["inputs"]
+    model = Model(
+        artifact_path=folder.name,
+        signature=ModelSignature(_inputs(inputs), _outputs(description), ParamSchema(options)),
+        metadata={"row_shape": list(inputs["shape"])},
+    )
+    environments = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
+    python = platform.python_version()
+    model.add_flavor(
+        "python_function", loader_module=LOADER, env=environments, python_version=python
+    )
     model.save(str(folder / "MLmodel"))
-    requirement = f"robust-transfer=={metadata.version('robust-transfer')}\n"
-    (folder / "requirements.txt").write_text(requirement, encoding="utf-8")
+    # A local suffix, such as +cpu, names a build that the usual index lacks.
+    pins = [
+        f"{name}=={metadata.version(name).partition('+')[0]}"
+        for name in dict.fromkeys([*_PINNED, *packages])
+    ]
+    virtualenv = {
+        "python": python,
+        "build_dependencies": ["pip"],
+        "dependencies": ["-r requirements.txt"],
+    }
+    conda = {
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": pins}],
+    }
+    for name, text in {
+        "requirements.txt": "\n".join([*pins, ""]),
+        "python_env.yaml": yaml.safe_dump(virtualenv),
+        "conda.yaml": yaml.safe_dump(conda),
+    }.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
+def _inputs(inputs: Mapping[str, Any]) -> Schema:
+    """The model's own reader checks types. MLflow would refuse 63 for a column of doubles, TRUE
+    for one of text, and float64 or bytes for an image of float32.
+    """
+    columns = inputs["encoding"].get("columns")
+    names = [column["name"] for column in columns] if columns else inputs["names"]
+    if not names:
+        return Schema([TensorSpec(np.dtype(object), (-1,))])
+    if list(names) != list(inputs["names"]):
+        return Schema([ColSpec(AnyType(), name) for name in names])
+    # Rows of plain numbers may also come as an array, whose columns MLflow calls 0, 1 and so on.
+    # They come first, since MLflow renames a column called 0 after its position.
+    either: list[Any] = [*range(len(names)), *names]
+    return Schema([ColSpec(AnyType(), name, required=False) for name in either])
+
+
+def _outputs(description: Mapping[str, Any]) -> Schema:
+    if classes := description["classes"]:
+        label = _LABEL_TYPES[type((description.get("labels") or classes)[0])]
+        columns = {"label": label, "stable": "boolean"}
+        columns |= {f"probability_{name}": "double" for name in classes}
+    else:
+        columns = dict.fromkeys(("prediction", "lower", "upper"), "double")
+    columns |= {"radius": "double", "notes": "string"}
+    optional = ("stable", "lower", "upper", "radius")
+    return Schema([ColSpec(kind, name, name not in optional) for name, kind in columns.items()])

@@ -38,17 +38,19 @@ def command(
     if tracking_uri:
         settings.append(f"tracking.uri={json.dumps(tracking_uri, ensure_ascii=False)}")
 
-    from robust_transfer import experiment
-    from robust_transfer.cli.preview import preview, print_preview
-    from robust_transfer.cli.summary import print_result
-    from robust_transfer.experiment.prepare import prepare
-    from robust_transfer.experiment.running.ranks import is_follower
-
     if dry_run:
+        from robust_transfer.cli.preview import preview, print_preview
+        from robust_transfer.experiment.prepare import prepare
+
         with redirect_stdout(sys.stderr):
             description = preview(prepare(str(config), settings, plugin or ()))
         print(json.dumps(description, indent=2)) if as_json else print_preview(description)
         return
+
+    from robust_transfer import experiment
+    from robust_transfer.cli.summary import print_result
+    from robust_transfer.experiment.running.ranks import is_follower
+
     with redirect_stdout(sys.stderr):  # a plugin's prints must not spoil the result
         start = experiment.resume if resume else experiment.run
         result = start(resume or str(config), settings, plugins=plugin or (), progress=True)

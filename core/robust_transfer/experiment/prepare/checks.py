@@ -120,6 +120,8 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
         config.evaluation.tolerance is None or target.kind == "regression",
         f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
     )
+    if config.decision:
+        config.decision.positive_index(target.classes)
     if curve := config.evaluation.curve:
         threats_by_size(threat, curve, Scoring(target.kind, None, config.evaluation.tolerance))
     for attack in config.evaluation.attacks:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from robust_transfer.bounds.records import bound_metrics
+from robust_transfer.bounds.records import bound_metrics, choose_bounds
 from robust_transfer.contracts import Scoring, Task
 from robust_transfer.evaluation import Plan, Report, assess
 from robust_transfer.experiment.prepare.job import Job
@@ -21,6 +21,7 @@ from robust_transfer.experiment.results.measure import (
 )
 from robust_transfer.experiment.results.outcomes import write_outcomes, write_split
 from robust_transfer.experiment.results.pictures import draw_examples
+from robust_transfer.experiment.results.rare_classes import rare_class_metrics
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import final_bounds
 from robust_transfer.experiment.running.learning import Learner
@@ -50,11 +51,32 @@ def findings(
     metrics["time/evaluation"] = time.perf_counter() - start
 
     start = time.perf_counter()
+    learner, withheld = _with_bounds_that_hold(learner)
     bounds, failures = final_bounds(learner, model.to(device), reports, artifacts)
+    failures += withheld
     metrics |= {**bound_metrics(bounds), "time/bounds": time.perf_counter() - start}
     warnings = [*job.warnings, *ledger.warnings, *reports["test"].warnings, *failures]
     details = {**held_out_details(job, reports["test"]), "facts": ledger.facts}
     return Result(run_id, metrics, bounds, {}, list(dict.fromkeys(warnings)), details)
+
+
+def _with_bounds_that_hold(learner: Learner) -> tuple[Learner, list[str]]:
+    """A decision threshold moves the model after training, so only test rows can bound its error.
+
+    The warnings name the other bounds that the config asked for.
+    """
+    job = learner.job
+    if job.config.decision is None:
+        return learner, []
+    bounds = choose_bounds(job.config.bounds, job.outline(learner.ledger.facts), job.registry)
+    kept = [b for b in bounds.values() if all(name.startswith("heldout/") for name in b.needs)]
+    warnings = [
+        f"The bound {name!r} is left out: it is about the model without a decision threshold."
+        for name, bound in bounds.items()
+        if bound not in kept and any(bound is named for named in job.config.bounds)
+    ]
+    config = replace(job.config, bounds=tuple(kept))
+    return replace(learner, job=replace(job, config=config)), warnings
 
 
 def held_out_plan(job: Job) -> Plan:
@@ -71,6 +93,7 @@ def write_held_out(artifacts: Path, job: Job, report: Report) -> None:
 def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, float]:
     tasks, evaluation = job.tasks, job.config.evaluation
     metrics = split_metrics("test", report, tasks.test, model)
+    metrics |= rare_class_metrics(report, tasks.test, model)
     if bracket := report.bracket(evaluation.delta):
         metrics["guarantee/robust_error_lower"], metrics["guarantee/robust_error_upper"] = bracket
     scoring = Scoring(tasks.train.kind, job.config.loss, evaluation.tolerance)

@@ -117,13 +117,16 @@ def compare_with_baselines(
     gains: dict[str, float] = {}
     warnings = []
     measure = "error" if "target/test/attacked_error" in metrics else "loss"
+    if job.config.decision:  # a threshold gives up plain error for the rare class's sake
+        measure = "balanced_error"
     for label, theirs in baselines.items():
         other = job.baselines[label].config
         same_rule = {
             "error": other.evaluation.tolerance == job.config.evaluation.tolerance,
             "loss": other.loss == job.config.loss,
+            "balanced_error": measure == "balanced_error",
         }
-        for name in ("error", "loss"):
+        for name in same_rule:
             key = f"target/test/attacked_{name}"
             if not (same_rule[name] and key in metrics and key in theirs):
                 continue
@@ -152,5 +155,5 @@ def compare_with_baselines(
 
 def _noise(measure: str, value: float, rows: int) -> float:
     """About one standard error of a mean over the test rows. A smaller gap may be luck."""
-    spread = math.sqrt(value * (1 - value)) if measure == "error" else abs(value)
+    spread = math.sqrt(value * (1 - value)) if measure != "loss" else abs(value)
     return spread / math.sqrt(rows)

@@ -1,40 +1,98 @@
-"""A run's model, built again from the store."""
+"""A run's model, built again from the store or from its folder."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from torch import Tensor, nn
 
 from robust_transfer.auxiliary.recipes import rebuild
 from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Representation
+from robust_transfer.errors import require
+from robust_transfer.experiment.reuse.plugin_files import (
+    Plugins,
+    offering_copies,
+    recorded_registry,
+)
+from robust_transfer.experiment.reuse.threshold import as_trained
 from robust_transfer.nn import Opaque
 from robust_transfer.nn.storage import load_model, read_description, read_digests
-from robust_transfer.registry import Registry, discover
+
+if TYPE_CHECKING:
+    from robust_transfer.tracking.store import Store
 
 
 def load(
-    run_id: str, *, tracking_uri: str | None = None, plugins: Sequence[str | Path] = ()
+    run_id: str | Path, *, tracking_uri: str | None = None, plugins: Plugins = ()
 ) -> nn.Module:
-    """A run's model, on raw inputs and in evaluation mode.
+    """The model of a run, or the one in a folder, on raw inputs and in evaluation mode.
 
     It returns (rows, classes) logits, or (rows, 1): one logit for two classes, or a regression.
-    `plugins` stands in for the run's own plugin files when they have moved.
+    If the run set a decision threshold, its logit is subtracted, so the sign is the decision.
+    `plugins` stands in for the run's own plugin files when they have changed or moved.
     """
+    with model_folder(run_id, tracking_uri, plugins) as (folder, trusted):
+        return load_folder(folder, plugins, trusted)
+
+
+@contextmanager
+def model_folder(
+    source: str | Path, tracking_uri: str | None = None, plugins: Plugins = ()
+) -> Iterator[tuple[Path, bool]]:
+    """The folder of a run's model, or the given folder; and whether it came from the store."""
+    path = Path(source).expanduser()
+    if isinstance(source, os.PathLike) or not source.isalnum() or path.is_dir():
+        require(path.is_dir(), f"{source} is neither a folder nor the id of a run.")
+        folder = path / "model" if (path / "model" / "model.json").is_file() else path
+        files = read_description(folder).get("plugin_files", ())
+        beside = folder if (folder / "plugins").is_dir() else folder.resolve().parent
+        with offering_copies(files, plugins, False, lambda: beside / "plugins"):
+            yield folder, False
+        return
     from robust_transfer.tracking.store import Store  # slow to import
 
-    with Store(tracking_uri, create=False).artifact(run_id, "model") as folder:
-        return load_folder(folder, plugins)
+    store = Store(tracking_uri, create=False)
+    with run_folder(store, source, plugins) as folder:
+        yield folder, True
 
 
-def load_folder(folder: Path, plugins: Sequence[str | Path] = ()) -> nn.Module:
+@contextmanager
+def run_folder(store: "Store", run_id: str, plugins: Plugins) -> Iterator[Path]:
+    with store.artifact(run_id, "model") as folder:
+        files = read_description(folder)["plugin_files"]
+        with offering_copies(files, plugins, True, partial(_stored_plugins, store, run_id)):
+            yield folder
+
+
+def _stored_plugins(store: "Store", run_id: str) -> Path:
+    """The run's copies of its plugin files. Those of a remote store are fetched, but not run."""
+    from urllib.request import url2pathname  # slow to import
+
+    place = urlsplit(store.get(run_id).info.artifact_uri)
+    local = Path(url2pathname(place.path), "plugins")
+    if place.scheme in ("", "file") and local.is_dir():
+        return local
+    with store.artifact(run_id, "plugins") as fetched:
+        return shutil.copytree(fetched, Path(tempfile.mkdtemp(prefix="robust-transfer-"), run_id))
+
+
+def load_folder(folder: Path, plugins: Plugins = (), trusted: bool = True) -> nn.Module:
+    """Unless the folder is `trusted`, no file runs because the folder names it."""
+
     def factory(recipe: Mapping[str, Any]) -> nn.Module:
         if "representation" not in recipe:
-            return rebuild(recipe, [Path(plugin).resolve().parent for plugin in plugins])
+            known = {key: value for key, value in recipe.items() if trusted or key != "file"}
+            return rebuild(known, [Path(plugin).resolve().parent for plugin in plugins])
         files = recipe.get("plugin_files", read_description(folder)["plugin_files"])
-        representation: Representation = Converter(recorded_registry(files, plugins)).component(
+        converter = Converter(recorded_registry(files, plugins, trusted))
+        representation: Representation = converter.component(
             recipe["representation"], "representation", "model"
         )
         return representation.build(tuple(recipe["shape"]))
@@ -43,34 +101,12 @@ def load_folder(folder: Path, plugins: Sequence[str | Path] = ()) -> nn.Module:
 
 
 def stored_model(
-    run_id: str, tracking_uri: str | None, plugins: Sequence[str | Path]
+    run_id: str, tracking_uri: str | None, plugins: Plugins
 ) -> tuple[nn.Module, dict[str, Any], Tensor]:
     """A run's model as a part of another, its description, and its training rows' digests."""
-    from robust_transfer.tracking.store import Store  # slow to import
-
-    with Store(tracking_uri, create=False).artifact(run_id, "model") as folder:
-        model, description = load_folder(folder, plugins), read_description(folder)
+    with model_folder(run_id, tracking_uri, plugins) as (folder, trusted):
+        model, description = load_folder(folder, plugins, trusted), read_description(folder)
         for part in model.modules():
             if isinstance(part, Opaque) and "representation" in part.recipe:
                 part.recipe.setdefault("plugin_files", description["plugin_files"])
-        return model, description, read_digests(folder)
-
-
-def recorded_registry(
-    files: Sequence[Mapping[str, str]], plugins: Sequence[str | Path] = ()
-) -> Registry:
-    """The given plugin files, and those of the run's own that are still byte for byte the same."""
-    replaced = {Path(plugin).name for plugin in plugins}
-    intact: list[Path] = []
-    lost: list[Path] = []
-    for file in (file for file in files if Path(file["path"]).name not in replaced):
-        path = Path(file["path"])
-        same = path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == file["sha256"]
-        (intact if same else lost).append(path)
-    registry = discover([*intact, *plugins])
-    registry.problems += [
-        f"The run's plugin file {path} has changed or moved, so it was not loaded. The run keeps a "
-        "copy under plugins/ in its artifacts: pass that as a plugin."
-        for path in lost
-    ]
-    return registry
+        return as_trained(model, description), description, read_digests(folder)

@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, make_dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +17,7 @@ from robust_transfer.config.convert import Converter
 from robust_transfer.config.layers import Layer, parse_override, read, walk
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Setup
+from robust_transfer.contracts import DependsOnData, Setup
 from robust_transfer.errors import choices, require, require_format
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job, load_tasks
@@ -35,15 +35,19 @@ from robust_transfer.experiment.results.measure import (
     split_metrics,
 )
 from robust_transfer.experiment.results.result import Result
-from robust_transfer.experiment.reuse.loading import load_folder, recorded_registry
+from robust_transfer.experiment.reuse.description import describe_evaluation
+from robust_transfer.experiment.reuse.loading import load_folder, run_folder
+from robust_transfer.experiment.reuse.plugin_files import left_out, recorded_registry
+from robust_transfer.experiment.reuse.threshold import Decision, as_trained
+from robust_transfer.experiment.running.decision import settle
 from robust_transfer.experiment.running.lifecycle import ending, interruptible
 from robust_transfer.experiment.running.progress import showing
 from robust_transfer.experiment.running.ranks import check_device, world_of
 from robust_transfer.experiment.running.recording import publish, record_inputs, run_name
-from robust_transfer.experiment.running.saving import describe_evaluation
+from robust_transfer.experiment.running.saving import store_plugin_files
 from robust_transfer.nn import is_affine
-from robust_transfer.nn.storage import amend_description
-from robust_transfer.registry import Registry
+from robust_transfer.nn.storage import amend_description, read_description, save_model
+from robust_transfer.registry import Entry, Owner, Registry
 from robust_transfer.reports import store_page
 
 if TYPE_CHECKING:
@@ -52,6 +56,7 @@ if TYPE_CHECKING:
 _EVALUATION_KEYS = ("attacks", "certifiers", "delta", "tolerance", "curve", "batch_size")
 _CHANGEABLE = (
     "threat",
+    "decision",
     *(f"evaluation.{key}" for key in _EVALUATION_KEYS),
     "data",
     "experiment",
@@ -84,9 +89,16 @@ def reevaluate(
     store = Store(tracking.uri, create=False)
     stored = store.get(run_id)
     run_id, tags = stored.info.run_id, stored.data.tags
-    with store.artifact(run_id, "model") as folder:
-        model = load_folder(folder, plugins)
-        job = _job(store, run_id, changes, plugins, is_affine(model))
+    with run_folder(store, run_id, plugins) as folder:
+        model, description = load_folder(folder, plugins), read_description(folder)
+        as_is = description["inputs"]["encoding"].get("bytes") == "as_is"
+        job = _job(store, run_id, changes, plugins, is_affine(model), as_is)
+        decision, doubts = Decision.stored_in(description), list[str]()
+        if any("decision" in change.values for change in changes):
+            model = as_trained(model, description)
+            decision = settle(job, model, doubts)
+            model = decision.applied_to(model) if decision else model
+        job = replace(job, warnings=(*job.warnings, *doubts))
         # An evaluation of an evaluation is linked to the run that trained the model.
         links = {"evaluation_of": tags.get("evaluation_of", run_id)}
         name = tracking.run_name or f"evaluation of {run_name(job, tags.get('baseline'))}"
@@ -99,15 +111,28 @@ def reevaluate(
         ):
             record_inputs(tracked, job)
             copy = shutil.copytree(folder, tracked.artifacts / "model")
-            amend_description(copy, describe_evaluation(job))
+            if decision != Decision.stored_in(description):
+                save_model(copy, model, description)
+            amend_description(copy, _described(job, decision, description))
+            store_plugin_files(copy, job)
             shown.show("attacking and certifying")
             result = _measure(tracked.id, job, model, tracked.artifacts)
-            result = replace(result, details={**result.details, **links, "link": tracked.link})
+            details: dict[str, Any] = {**links, "link": tracked.link, "store": tracked.store}
+            details["decision"] = decision and asdict(decision)
+            result = replace(result, details=result.details | details)
             publish(tracked, result)
             store_page(store, tracked.id)
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result
+
+
+def _described(job: Job, decision: Decision | None, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """What changes in the model's description. Plugin files that were not needed stay on record."""
+    changes = describe_evaluation(job, decision)
+    loaded = [file["path"] for file in changes["plugin_files"]]
+    changes["plugin_files"] += left_out(earlier["plugin_files"], loaded)
+    return changes
 
 
 def _changes(overrides: Sequence[str]) -> list[Layer]:
@@ -128,6 +153,7 @@ def _job(
     changes: Sequence[Layer],
     plugins: Sequence[str | Path],
     linear: bool,
+    bytes_as_is: bool,
 ) -> Job:
     """The run's job with the changes, checked for evaluation only: its training need not suit."""
     with store.artifact(run_id, "provenance.json") as file:
@@ -143,23 +169,45 @@ def _job(
         "Save the same arrays, and give data.path=FILE.npz.",
     )
     values["data"] = {key: value for key, value in data.items() if key not in live}
+    if any("decision" in change.values for change in changes) and values.get("decision"):
+        values["decision"] = {"positive": values["decision"]["positive"]}
     layer = reduce(Layer.under, [Layer.of(values), Layer(_UNUSED), *changes])
     registry = recorded_registry(provenance["plugin_files"], plugins)
+    if left_out(provenance["plugin_files"], plugins):
+        registry = _with_stand_ins(registry, layer.resolved())
     config: Config = Converter(registry, layer.folders).build(Config, layer.resolved(), "")
-    tasks = load_tasks(layer, registry)
+    tasks = load_tasks(layer, registry, bytes_as_is)
     require(
         fingerprint(every_task(tasks)) == provenance["fingerprints"]["data"],
         f"The data is not that of the run {run_id}, so its test rows may have been trained on. "
         "If the same files have moved, give their new place, as in data.path=FILE.",
     )
     tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *provenance["caveats"]])))
-    if hasattr(config.threat, "for_tasks"):
+    if isinstance(config.threat, DependsOnData):
         config = replace(config, threat=config.threat.for_tasks(tasks))
     check_device(config.trainer)
     advice = check_evaluation(config, tasks, registry, linear)
     warnings = tuple(dict.fromkeys([*registry.problems, *tasks.warnings, *advice]))
     parts = (config.attack, config.loss, config.representation, config.regularizer, config.head)
     return Job(config, layer, tasks, Setup(config.threat, *parts), registry, warnings)
+
+
+def _with_stand_ins(registry: Registry, values: Mapping[str, Any]) -> Registry:
+    """Evaluation only reports what trained the model, so those plugins' code need not be there.
+
+    A stand-in has a component's name and settings, and no methods.
+    """
+    stand_ins = {}
+    for kind in ("algorithm", "representation", "regularizer", "attack"):
+        name, keys = values[kind]["name"], [key for key in values[kind] if key != "name"]
+        evaluates = kind == "attack" and (
+            name in registry.names(kind) or repr(name) in repr(values["evaluation"]["attacks"])
+        )
+        if not evaluates:
+            cls = make_dataclass(name, [(key, Any) for key in keys], frozen=True)
+            stand_ins[kind, name] = Entry(kind, name, cls, Owner("the run's config", "unknown"))
+    others = [entry for entry in registry.entries if (entry.kind, entry.name) not in stand_ins]
+    return replace(registry, entries=[*others, *stand_ins.values()])
 
 
 def _measure(run_id: str, job: Job, model: nn.Module, artifacts: Path) -> Result:

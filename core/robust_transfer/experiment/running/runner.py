@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from robust_transfer.experiment.results.findings import findings
 from robust_transfer.experiment.results.measure import compare_with_baselines
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import bounds_in_training
+from robust_transfer.experiment.running.decision import decide
 from robust_transfer.experiment.running.learning import Learner, stage_cache
 from robust_transfer.experiment.running.lifecycle import ending, interruptible
 from robust_transfer.experiment.running.progress import Progress, showing
@@ -212,8 +213,8 @@ def _train_and_measure(
 
     shared = stage_cache(job, cache, tracked.id) if cache else None
     learner = Learner(job, world, Ledger(), observe, tracked.folder / "checkpoints", cache=shared)
-    model, ledger = learner.learn(), learner.ledger
-    store_model(tracked.artifacts / "model", job, model)
+    (model, decision), ledger = decide(learner, learner.learn()), learner.ledger
+    store_model(tracked.artifacts / "model", job, model, decision)
     tracked.log_params({f"fitted.{key}": value for key, value in ledger.facts.items()})
     for path, origin in ledger.reused.items():
         tracked.set_tags({f"reused.{path}": origin})
@@ -221,7 +222,7 @@ def _train_and_measure(
     progress.show(f"{prefix}attacking and certifying")
     result = findings(tracked.id, learner, model, tracked.artifacts, partial(assess_on_all, world))
     details = {**result.details, "link": tracked.link, "store": tracked.store}
-    details["reused"] = ledger.reused
+    details |= {"reused": ledger.reused, "decision": decision and asdict(decision)}
     return replace(result, details=details), bound_step() + bool(bound_step())
 
 

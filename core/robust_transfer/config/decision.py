@@ -1,0 +1,43 @@
+"""The `decision` keys of a config."""
+
+from dataclasses import dataclass
+
+from robust_transfer.errors import choices, require
+
+
+@dataclass(frozen=True)
+class DecisionConfig:
+    """Where a model with two classes draws the line between them. Give `threshold` or `recall`."""
+
+    threshold: float | None = None
+    """Predict the positive class when its probability is above this."""
+    recall: float | None = None
+    """Choose the threshold so that this share of the positive class is found."""
+    positive: str | None = None
+    """The class that both refer to. None: the second, such as 1, TRUE or yes."""
+
+    def __post_init__(self) -> None:
+        require(
+            (self.threshold is None) != (self.recall is None),
+            "give either threshold or recall, and set the other to null.",
+        )
+        for key in ("threshold", "recall"):
+            value = getattr(self, key)
+            require(value is None or 0 < value < 1, f"{key} must lie between 0 and 1, not {value}.")
+
+    def positive_index(self, classes: tuple[str, ...] | None) -> int:
+        """Which class is positive. It also checks that there are two."""
+        has = "is a regression" if classes is None else f"has {len(classes)} classes"
+        require(classes and len(classes) == 2, f"decision needs two classes, but the target {has}.")
+        assert classes
+        if self.positive is None:
+            return 1
+        if self.positive in classes:
+            return classes.index(self.positive)
+        folded = [name.casefold() for name in classes]
+        require(
+            self.positive.casefold() in folded,
+            f"decision.positive: there is no class {self.positive!r}. "
+            f"{choices(self.positive, classes)}",
+        )
+        return folded.index(self.positive.casefold())

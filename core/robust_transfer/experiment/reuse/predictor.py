@@ -1,0 +1,247 @@
+"""A trained model with all that is needed to use it on new rows."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from robust_transfer.adapter import full_precision
+from robust_transfer.attacking import at_rest
+from robust_transfer.config.convert import Converter
+from robust_transfer.contracts import (
+    Certifier,
+    ChecksInputs,
+    Inputs,
+    NewRows,
+    Scoring,
+    Task,
+    Threat,
+)
+from robust_transfer.errors import require
+from robust_transfer.evaluation.proofs import OBSERVED_ROUNDING, ROUNDING, Proofs, prove, usable
+from robust_transfer.evaluation.subject import Subject
+from robust_transfer.experiment.reuse.description import describe_model
+from robust_transfer.experiment.reuse.loading import load_folder
+from robust_transfer.experiment.reuse.new_rows import read_rows
+from robust_transfer.experiment.reuse.plugin_files import Plugins, recorded_registry
+from robust_transfer.experiment.reuse.radius import certified_radii
+from robust_transfer.experiment.reuse.threshold import Decision
+from robust_transfer.nn.storage import read_description
+from robust_transfer.randomness import isolated
+from robust_transfer.registry import Registry
+
+if TYPE_CHECKING:
+    from robust_transfer.experiment.prepare.job import Job
+
+Array = NDArray[Any]
+_BATCH_SIZE = 256
+_log = logging.getLogger("robust_transfer")
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """A model with its classes, its way of reading rows, and its threat. It can be pickled.
+
+    `predict` does everything. The other methods take `x`, the rows as `read` encodes them.
+    """
+
+    model: nn.Module
+    """It ends in the decision threshold, if there is one."""
+    description: Mapping[str, Any]
+    plugins: Plugins = ()
+    trusted: bool = True
+
+    @classmethod
+    def of(cls, job: "Job", model: nn.Module, decision: Decision | None = None) -> Self:
+        """A model that was just trained. `model` and `decision` are as `decide` returns them."""
+        description, config = describe_model(job, decision), job.config
+        registered = {entry.cls for entry in job.registry.entries}
+        if not all(type(c) in registered for c in (config.threat, *config.evaluation.certifiers)):
+            description |= {"threat": config.threat, "certifiers": config.evaluation.certifiers}
+        return cls(model, description)
+
+    @classmethod
+    def open(cls, folder: Path, plugins: Plugins = (), trusted: bool = True) -> Self:
+        model = load_folder(folder, plugins, trusted)
+        return cls(model, read_description(folder), tuple(plugins), trusted)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, self.description, self.plugins, self.trusted)
+
+    @cached_property
+    def registry(self) -> Registry:
+        return recorded_registry(self.description["plugin_files"], self.plugins, self.trusted)
+
+    @cached_property
+    def threat(self) -> Threat:
+        convert = Converter(self.registry).convert
+        threat: Threat = convert(self.description["threat"], Threat, "The run's threat")
+        return threat
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The classes' names. None for a regression."""
+        names = self.description["classes"]
+        return tuple(names) if names else None
+
+    @property
+    def decision(self) -> Decision | None:
+        return Decision.stored_in(self.description)
+
+    @property
+    def inputs(self) -> Inputs:
+        stored = self.description["inputs"]
+        names = stored["names"] and tuple(stored["names"])
+        return Inputs(tuple(stored["shape"]), names, tuple(stored["fixed"]), stored["encoding"])
+
+    def read(self, rows: Any) -> NewRows:
+        """Encode a DataFrame, an array, a tensor, a file, or a folder of images."""
+        dataset, ends = self.description["dataset"], self.description.get("range")
+        new, shape = read_rows(rows, dataset, self.inputs, ends, self.registry), self.inputs.shape
+        require(len(new.x), "There are no rows to predict.")
+        require(
+            tuple(new.x.shape[1:]) == shape,
+            f"The model takes rows of shape {shape}, not {tuple(new.x.shape[1:])}.",
+        )
+        require(new.x.isfinite().all(), "The rows hold NaN or infinite values.")
+        return new
+
+    def predict(self, rows: Any, *, certify: bool = True, radius: bool = False) -> pd.DataFrame:
+        """One line a row. What was doubtful about the rows is also logged as warnings."""
+        new = self.read(rows)
+        for doubt in new.doubts:
+            _log.warning("%s", doubt.message)
+        index = rows.index if isinstance(rows, pd.DataFrame) else None
+        numbered = all(name.isascii() and name.isdigit() for name in new.names)
+        names = [int(name) for name in new.names] if numbered else new.names
+        columns: dict[str, Any] = {"row": names if index is None else list(index)}
+        x, outputs = new.x, self.outputs(new.x)
+        columns["label" if self.classes else "prediction"] = self._labels(outputs)
+        if certify and self.classes:
+            columns["stable"] = self.stable(x)
+        elif certify:
+            columns["lower"], columns["upper"] = self.interval(x)
+        if self.classes:
+            shares = zip(self.classes, self._probabilities(outputs).T, strict=True)
+            columns |= {f"probability_{name}": share for name, share in shares}
+        if radius:
+            columns["radius"] = self.radius(x)
+        return pd.DataFrame({**columns, "notes": new.marks()}, index=index)
+
+    def outputs(self, x: Tensor) -> Array:
+        """(rows, K), as `load`'s model returns them."""
+        task = Task("new", x, torch.zeros(len(x)), self.classes)
+        with self._evaluating():
+            subject = Subject(self.model, task, _NO_THREAT, Scoring(task.kind), _BATCH_SIZE)
+            outputs = subject.clean_outputs()
+        require(outputs.isfinite().all(), "The model's outputs on these rows are not finite.")
+        return outputs.numpy()
+
+    def indices(self, x: Tensor) -> Array:
+        """Each row's predicted class, as an index into `classes`."""
+        return _indices(self.outputs(x))
+
+    def labels(self, x: Tensor) -> Array:
+        """Each row's class in the type that it had in the data, or a regression's output."""
+        return self._labels(self.outputs(x))
+
+    def probabilities(self, x: Tensor) -> Array:
+        """(rows, classes): the softmax of the model's logits. A threshold does not change them."""
+        return self._probabilities(self.outputs(x))
+
+    def stable(self, x: Tensor) -> Array:
+        """True where no allowed change can alter the label. False: no proof was found."""
+        proofs = self._prove(x, torch.from_numpy(self.outputs(x)), self.threat)
+        return proofs.certified.numpy() if proofs else np.zeros(len(x), bool)
+
+    def interval(self, x: Tensor) -> tuple[Array, Array]:
+        """Ends between which a regression's output stays under every allowed change."""
+        outputs = torch.from_numpy(self.outputs(x))
+        if (proofs := self._prove(x, outputs, self.threat)) is None:
+            return np.full(len(x), -np.inf), np.full(len(x), np.inf)
+        centre = outputs[:, 0].double()
+        with torch.no_grad():
+            rows = Task("new", x, centre, None).inputs().double()
+            rounding = (proofs.exact_model(rows).flatten() - centre).abs()
+        rounding = OBSERVED_ROUNDING * rounding.maximum(rounding.median())
+        down, up = proofs.lower.clamp(max=0).T * (1 + ROUNDING) - ROUNDING * centre.abs() - rounding
+        return (centre + down).numpy(), (centre - up).numpy()
+
+    def radius(self, x: Tensor) -> Array:
+        """An eps up to which each row is proved stable, within about 1% of the largest such.
+
+        A regression is stable while its output stays within the run's tolerance.
+        """
+        tolerance = self.description.get("tolerance")
+        require(
+            self.classes or tolerance,
+            "A regression has a radius only if its run set evaluation.tolerance.",
+        )
+        outputs = torch.from_numpy(self.outputs(x))
+
+        def certified(threat: Threat, rows: Tensor) -> Tensor:
+            proofs = self._prove(x[rows], outputs[rows], threat, tolerance)
+            return proofs.certified if proofs else torch.zeros(len(rows), dtype=torch.bool)
+
+        return certified_radii(self.threat, len(x), certified).numpy()
+
+    def _labels(self, outputs: Array) -> Array:
+        if not self.classes:
+            return outputs[:, 0].astype(np.float64)
+        labels = self.description.get("labels") or self.classes
+        own = np.array(labels, dtype=object if isinstance(labels[0], str) else None)
+        return own[_indices(outputs)]
+
+    def _probabilities(self, outputs: Array) -> Array:
+        logits = torch.from_numpy(outputs).double()
+        if logits.shape[1] == 1:
+            shift = self.decision.shift if self.decision else 0.0
+            logits = torch.cat([torch.zeros_like(logits), logits + shift], dim=1)
+        return logits.softmax(dim=1).numpy()
+
+    def _prove(
+        self, x: Tensor, outputs: Tensor, threat: Threat, tolerance: float | None = None
+    ) -> Proofs | None:
+        """Proofs that the predictions hold, or None if no certifier applies."""
+        y = torch.from_numpy(_indices(outputs.numpy())) if self.classes else outputs[:, 0]
+        task = Task("new", x, y, self.classes)
+        if isinstance(threat, ChecksInputs):
+            threat.check(replace(task, x=torch.stack(x.aminmax(dim=0))).inputs())
+        scoring = Scoring(task.kind, None, tolerance)
+        subject = Subject(self.model, task, threat, scoring, _BATCH_SIZE)
+        with self._evaluating():
+            certifiers, warnings = usable(self._certifiers, subject, self.registry)
+            for warning in warnings if threat == self.threat else ():
+                _log.warning("%s", warning)
+            return prove(subject, certifiers, outputs) if certifiers else None
+
+    @cached_property
+    def _certifiers(self) -> tuple[Certifier, ...]:
+        stored = self.description.get("certifiers") or ["auto"]
+        found: tuple[Certifier, ...] = Converter(self.registry).convert(
+            stored, tuple[Certifier, ...], "The run's certifiers"
+        )
+        return found
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with torch.inference_mode(False), full_precision(), isolated(0), at_rest(self.model):
+            yield
+
+
+_NO_THREAT: Any = None
+"""Clean outputs need no threat, and so no plugin that defines one."""
+
+
+def _indices(outputs: Array) -> Array:
+    chosen: Array = outputs.argmax(axis=1) if outputs.shape[1] > 1 else outputs[:, 0] > 0
+    return chosen.astype(np.int64)

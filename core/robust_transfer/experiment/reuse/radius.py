@@ -1,0 +1,44 @@
+"""The largest size of a threat at which each row is certified."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from robust_transfer.contracts import Scalable, Threat
+from robust_transfer.errors import InputError, require
+
+STEPS_PER_DOUBLING = 64
+DOUBLINGS = 16
+
+
+def certified_radii(
+    threat: Threat, rows: int, certified: Callable[[Threat, Tensor], Tensor]
+) -> Tensor:
+    """For each row, a value of eps at which `certified(threat, row_indices)` held, or else 0.
+
+    It bisects over sizes that lie about 1% apart, and rows at the same size are proved together.
+    The first size is the threat's own, so a row reaches that radius exactly when it is stable.
+    A threat without an `eps` has its radius as a multiple of its budget.
+    """
+    if not isinstance(threat, Scalable):
+        raise InputError("A radius needs a threat that can be scaled, such as a norm ball.")
+    require(getattr(threat, "eps", 1) > 0, "A radius needs a threat whose eps is above 0.")
+    radii = torch.zeros(rows, dtype=torch.float64)
+    end = STEPS_PER_DOUBLING * DOUBLINGS
+    pending = [(torch.arange(rows), -end, end)]
+    while pending:
+        group, low, high = pending.pop()
+        if not len(group) or high - low < 2:
+            continue
+        middle = (low + high) // 2
+        factor = 2 ** (middle / STEPS_PER_DOUBLING)
+        try:
+            scaled = threat.scaled(factor)
+        except InputError:  # more than the threat allows, such as an eps wider than its domain
+            pending.append((group, low, middle))
+            continue
+        proved = certified(scaled, group)
+        radii[group[proved]] = getattr(scaled, "eps", factor)
+        pending += [(group[proved], middle, high), (group[~proved], low, middle)]
+    return radii

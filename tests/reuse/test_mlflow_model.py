@@ -1,0 +1,61 @@
+"""The MLflow model: its signature, its environment, and a real server on loopback."""
+
+import json
+from importlib import metadata
+from pathlib import Path
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+import robust_transfer
+from clinic import linear_config, trained, visits
+from oracle import rows
+from services import served_model
+
+
+def test_the_signature_and_environment_describe_the_model():
+    predictor = trained(linear_config(visits()), folder="model")
+    model, new = mlflow.pyfunc.load_model("model"), visits(20, seed=1).drop(columns="ill")
+    signature, found = model.metadata.signature, model.predict(new, params={"radius": True})
+    assert signature.inputs.required_input_names() == list(new)
+    assert signature.outputs.input_names() == list(found)
+    assert signature.outputs.pandas_types()[0] == found.label.dtype == "int64"
+    pd.testing.assert_frame_equal(found, predictor.predict(new, radius=True).drop(columns="row"))
+    pins = Path(mlflow.pyfunc.get_model_dependencies("model")).read_text().split()
+    assert f"robust-transfer=={metadata.version('robust-transfer')}" in pins
+    assert yaml.safe_load(Path("model/conda.yaml").read_text())["dependencies"][-1] == {"pip": pins}
+
+
+def test_an_image_model_takes_any_type_of_array_but_no_file_name():
+    x = np.random.default_rng(0).integers(0, 256, (40, 6, 6, 3), dtype="uint8")
+    data = {"name": "arrays", "x": x, "y": rows("binary")[1]}
+    expected = trained(linear_config(data), folder="model").predict(x).probability_1
+    model = mlflow.pyfunc.load_model("model")
+    for form in (x, x / 255, (x / 255).astype("float32").transpose(0, 3, 1, 2)):
+        np.testing.assert_allclose(model.predict(form).probability_1, expected, atol=1e-5)
+    np.save("new.npy", x)
+    with pytest.raises(robust_transfer.InputError, match="has shape"):
+        model._model_impl.predict("new.npy")
+
+
+@pytest.mark.slow
+def test_a_served_model_takes_text_and_gaps_and_follows_its_threshold():
+    predictor = trained(linear_config(visits(), decision={"threshold": 0.1}), folder="model")
+    new = visits(30, seed=1).drop(columns="ill")
+    new.loc[3, "ward"], new.loc[4, "ward"] = None, "roof"
+    expected = predictor.predict(new).drop(columns="row")
+    records = json.loads(new.to_json(orient="records"))
+    split = json.loads(new.to_json(orient="split", index=False))
+    with served_model(["-m", "model", "--env-manager", "local"]) as ask:
+        for body in ({"dataframe_records": records}, {"dataframe_split": split}):
+            found = pd.DataFrame(ask(json.dumps(body))["predictions"])
+            pd.testing.assert_frame_equal(found, expected)
+        from_csv = pd.DataFrame(ask(new.to_csv(index=False), "text/csv")["predictions"])
+        pd.testing.assert_frame_equal(from_csv, expected)
+        blank = ask(json.dumps({"dataframe_records": [dict.fromkeys(new)]}))["predictions"]
+        assert blank[0]["notes"] == "imputed: age; imputed: ward; imputed: dose; imputed: smoker"
+        refused = ask(json.dumps({"dataframe_records": [{**records[1], "age": "old"}]}))
+        assert "'old'" in json.dumps(refused)
