@@ -75,6 +75,7 @@ from robust_transfer.contracts.defaults import (
     FromScratch,
     Situation,
 )
+from robust_transfer.contracts.encoding import ExplainsEncoding
 from robust_transfer.contracts.loss import (
     ForKinds,
     Guided,
@@ -141,6 +142,7 @@ __all__ = [
     "Enumerable",
     "Episodes",
     "ExactOnLinear",
+    "ExplainsEncoding",
     "Fit",
     "FittableAttack",
     "Fitted",

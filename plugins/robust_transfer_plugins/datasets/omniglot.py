@@ -109,6 +109,13 @@ class Omniglot:
         rows = cls.read_new_rows(path, inputs)
         return rows.x, rows.names
 
+    @staticmethod
+    def explain_encoding(inputs: Inputs) -> list[str]:
+        return [
+            *Pictures.explain_encoding(inputs),
+            "Invert it, so that ink is high and paper is 0.",
+        ]
+
     def _alphabet(self, pool: "_Alphabets", names: Sequence[str], seed: int) -> str:
         if self.alphabet is not None:
             names = [names[find(self.alphabet, names, "data.alphabet", f"{self.targets} alphabet")]]

@@ -96,6 +96,20 @@ class Pictures(Assembly):
         rows = cls.read_new_rows(path, inputs)
         return rows.x, rows.names
 
+    @staticmethod
+    def explain_encoding(inputs: Inputs) -> list[str]:
+        (channels, height, width), crop = inputs.shape, inputs.encoding.get("crop")
+        mode = "RGB" if channels == 3 else "grey (Pillow's mode L)"
+        cropping = f"Keep the central {crop} by {crop} pixels, or as many as the image has."
+        return [
+            "Turn the image upright by its EXIF tag, and lay any transparency over white.",
+            *([cropping] if crop else []),
+            f"Convert it to {mode}, with 8 bits a channel.",
+            f"Resize it to a width of {width} and a height of {height}, as Pillow's BILINEAR does.",
+            "Order the axes as (channels, height, width).",
+            *([] if inputs.encoding.get("bytes") == "as_is" else ["Divide by 255."]),
+        ]
+
     def _shape(self, image: Callable[[int], "Image"], reference: Array) -> tuple[int, int, int]:
         sizes: Counter[tuple[int, int]] = Counter()
         colour = False
