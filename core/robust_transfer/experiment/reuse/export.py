@@ -95,21 +95,29 @@ def _write_onnx(predictor: Predictor, x: Tensor, path: Path) -> None:
         log.setLevel(logging.ERROR)  # it lists every optional package that is not installed
         with warnings.catch_warnings(action="ignore"), full_precision():
             torch.onnx.export(
-                _Outputs(predictor).eval(),
-                (torch.cat([x[:1]] * 3),),  # a batch of one would fix the batch size
-                path,
+                _captured(_Outputs(predictor).eval(), torch.cat([x[:1]] * 3)),
+                f=path,
                 input_names=["x"],
                 output_names=names,
-                dynamic_shapes=({0: torch.export.Dim("rows")},),
+                dynamic_shapes=({0: "rows"},),
                 dynamo=True,
                 external_data=False,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:  # it runs the code of any layer that a user brought
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch cannot turn this model into ONNX: {cause}") from error
     finally:
         log.setLevel(level)
+
+
+def _captured(model: nn.Module, x: Tensor) -> "torch.export.ExportedProgram":
+    """The model for any number of rows. Only the slower, strict capture sees through `len(x)`."""
+    any_rows = ({0: torch.export.Dim("rows")},)
+    try:
+        return torch.export.export(model, (x,), dynamic_shapes=any_rows, strict=False)
+    except RuntimeError:
+        return torch.export.export(model, (x,), dynamic_shapes=any_rows, strict=True)
 
 
 def _compare(predictor: Predictor, x: Tensor, path: Path) -> float:
