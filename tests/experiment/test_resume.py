@@ -159,11 +159,11 @@ def test_an_exception_in_stage_two_fails_the_run_and_keeps_stage_one(
     held.end("KILLED")
     for file, write in (
         (Path("trap.py"), lambda file: file.write_text(file.read_text() + "# edited")),
-        (source, lambda file: save_file({}, file, {"format": "2"})),
+        (source, lambda file: save_file({}, file, {"format": "99"})),
     ):
         original = file.read_bytes()
         write(file)
-        assert ("format 2" if file == source else "trap.py has changed") in refusal()
+        assert ("format 99" if file == source else "trap.py has changed") in refusal()
         file.write_bytes(original)
     assert_resumes(capsys, store, name, undisturbed)
     assert resume(run_id, [store]).run_id == run_id  # a job script may ask once too often

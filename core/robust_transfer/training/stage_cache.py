@@ -10,7 +10,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from robust_transfer.contracts import SolverStage, Stage
-from robust_transfer.training.checkpoints import Checkpoint, read_checkpoint, save_checkpoint
+from robust_transfer.training.checkpoints import (
+    Checkpoint,
+    can_store,
+    read_checkpoint,
+    save_checkpoint,
+)
 from robust_transfer.training.digest import digest
 
 _log = logging.getLogger("robust_transfer")
@@ -55,11 +60,20 @@ class Keeper:
         inputs = (task.x for task in self.stage.tasks)
         return digest(self.stage, ignore=[*weights, *inputs, *self.stage.tasks])
 
+    def _fits(self, checkpoint: Checkpoint) -> bool:
+        """A key of format 1 cannot be computed any more. But a run is resumed only with the data,
+        settings and plugin files that it began with, so it is enough that the tensors match.
+        """
+        ours, theirs = self.stage.model.state_dict(), checkpoint.weights
+        return ours.keys() == theirs.keys() and all(ours[k].shape == theirs[k].shape for k in ours)
+
     @contextmanager
     def earlier_work(self) -> Iterator[Checkpoint | None]:
         """The furthest checkpoint. Whoever else wants this stage waits until the block ends."""
         with FileLock(self._entry.with_suffix(".lock")) if self._entry else nullcontext():
             own = read_checkpoint(self.file) if self.file else None
+            if own and own.key and own.format == 1 and self._fits(own):
+                own = replace(own, key=self.key)
             if own and own.key and own.key != self.key:
                 _log.warning("The stage %r has changed, so it starts again.", self.stage.name)
             found = own if own and own.key and own.key == self.key else None
@@ -72,6 +86,8 @@ class Keeper:
     def save(self, checkpoint: Checkpoint) -> Checkpoint:
         """Store it, and return it with its key and the time that the stage has taken."""
         replayable = self.key and self._outside_state() == self._outside
+        if not can_store(checkpoint.state):
+            replayable, checkpoint = False, replace(checkpoint, state={})
         checkpoint = replace(
             checkpoint,
             key=self.key if replayable else None,

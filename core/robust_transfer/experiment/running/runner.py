@@ -22,6 +22,7 @@ from robust_transfer.experiment.running.progress import Progress, showing
 from robust_transfer.experiment.running.ranks import check_ranks, on_rank_zero, ranks
 from robust_transfer.experiment.running.recording import publish, record_inputs, run_name
 from robust_transfer.experiment.running.saved_job import (
+    CHECKPOINTS,
     ORDER,
     read_measured,
     read_order,
@@ -212,7 +213,7 @@ def _train_and_measure(
             tracked.log_metrics(bounds_in_training(learner, stage), bound_step() + epoch)
 
     shared = stage_cache(job, cache, tracked.id) if cache else None
-    learner = Learner(job, world, Ledger(), observe, tracked.folder / "checkpoints", cache=shared)
+    learner = Learner(job, world, Ledger(), observe, tracked.folder / CHECKPOINTS, cache=shared)
     (model, decision), ledger = decide(learner, learner.learn()), learner.ledger
     store_model(tracked.artifacts / "model", job, model, decision)
     tracked.log_params({f"fitted.{key}": value for key, value in ledger.facts.items()})

@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,19 @@ from robust_transfer.experiment.prepare.provenance import (
     resolved_config,
 )
 from robust_transfer.experiment.results.result import Result
+from robust_transfer.experiment.running.recorded_settings import (
+    changed_keys,
+    layer_of,
+    without_new_keys,
+)
 from robust_transfer.files import write_atomically
-from robust_transfer.registry import discover
+from robust_transfer.registry import Registry, discover
 from robust_transfer.tracking.location import redact
 from robust_transfer.training.digest import digest
 
 FORMAT = 1
 ORDER = "order.json"
+CHECKPOINTS = "checkpoints"
 _MEASURED = "measured.json"
 _log = logging.getLogger("robust_transfer")
 
@@ -40,19 +48,21 @@ def _deciding(job: Job, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shown_settings(job: Job) -> dict[str, Any]:
-    return _deciding(job, resolved_config(job.config, job.layer, job.registry))
+    shown = _deciding(job, resolved_config(job.config, job.layer, job.registry))
+    return dict(json.loads(json.dumps(shown, default=str)))
 
 
-def input_digests(job: Job) -> dict[str, str]:
+def input_digests(job: Job, recorded: Mapping[str, Any] | None = None) -> dict[str, str]:
     """Hashes of all that decides the job's figures but code, under the names that messages use.
 
-    Values from the environment count, though no record shows them.
+    Values from the environment count, though no record shows them. Given the settings that a run
+    `recorded`, keys that have been added since do not count.
     """
     jobs = [job, *job.baselines.values()]
     tasks = {id(each.tasks.train): each.tasks for each in jobs}.values()
     models = (model for each in jobs for model in each.library.models)
     parts = (part for model in models for part in (model.inputs, model.body, model.head))
-    settings = _public(_deciding(job, dump(job.config, job.registry)))
+    settings = without_new_keys(_public(_deciding(job, dump(job.config, job.registry))), recorded)
     return {
         "its data": digest([fingerprint(every_task(each)) for each in tasks]),
         "an auxiliary model": digest(
@@ -75,6 +85,10 @@ def write_order(folder: Path, job: Job) -> None:
         "settings": _shown_settings(job),
         "inputs": input_digests(job),
     }
+    if (folder / ORDER).is_file():
+        earlier = json.loads((folder / ORDER).read_bytes())["settings"]
+        if changed_keys(_shown_settings(job), earlier):  # a baseline whose defaults have changed
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
     write_atomically(folder / ORDER, json.dumps(order, default=str))
 
 
@@ -112,18 +126,40 @@ def read_order(folder: Path, overrides: Sequence[str], plugins: Sequence[str | P
     if name_in(layer.values.get("algorithm")) is None:  # the default may have changed since
         layer = layer.under(Layer({"algorithm": {"name": order["settings"]["algorithm.name"]}}))
     layer = layer.under(Layer({"tracking": {"run_name": order["run_name"]}}))
-    for override in overrides:
-        layer = layer.under(parse_override(override))
-    job = prepare_layer(layer, registry)
-    now = json.loads(json.dumps(_shown_settings(job), default=str))
-    for key in {**order["settings"], **now}:
-        before, after = order["settings"].get(key), now.get(key)
-        require(before == after, f"{what} had {key}={before}, so it cannot go on with {after}.")
-    for name, found in input_digests(job).items():
+    job = _as_recorded(layer, overrides, order["settings"], registry, what)
+    for name, found in input_digests(job, order["settings"]).items():
         require(
             found == order["inputs"][name],
             f"{what} cannot be resumed: {name} has changed since it began. Start a new run.",
         )
+    return job
+
+
+def _as_recorded(
+    layer: Layer,
+    overrides: Sequence[str],
+    recorded: Mapping[str, Any],
+    registry: Registry,
+    what: str,
+) -> Job:
+    """The job, with every default that has changed since the run began set back."""
+    changes = [parse_override(override) for override in overrides]
+    given = [key for change in changes for key in as_params(change.values)]
+    restored: set[str] = set()
+    while True:
+        job = prepare_layer(reduce(Layer.under, changes, layer), registry)
+        now = _shown_settings(job)
+        changed = changed_keys(now, recorded)
+        # Which keys there are depends on the components' names, so those come first.
+        fresh = [key for key in changed if key not in restored]
+        fresh = [key for key in fresh if key.endswith(".name")] or fresh
+        if not fresh or any(f"{key}.".startswith(f"{k}.") for key in changed for k in given):
+            break
+        restored.update(fresh)
+        layer = layer.under(layer_of(recorded, fresh))
+    for key in [*(k for k in given if k in changed or k in now.keys() - recorded.keys()), *changed]:
+        before, after = recorded.get(key), now.get(key)
+        require(before == after, f"{what} had {key}={before}, so it cannot go on with {after}.")
     return job
 
 
