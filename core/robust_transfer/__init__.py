@@ -12,6 +12,7 @@ from robust_transfer.moved import MovedModules
 if TYPE_CHECKING:
     from robust_transfer.contracts import AttackProblem
     from robust_transfer.errors import InputError, PluginError
+    from robust_transfer.estimators import RobustTransferClassifier, RobustTransferRegressor
     from robust_transfer.evaluation import Report, evaluate
     from robust_transfer.experiment import Result, load, predict, resume, run
     from robust_transfer.hooks import hookimpl
@@ -22,6 +23,8 @@ __all__ = [
     "PluginError",
     "Report",
     "Result",
+    "RobustTransferClassifier",
+    "RobustTransferRegressor",
     "evaluate",
     "hookimpl",
     "load",
@@ -36,6 +39,8 @@ _HOMES = {
     "PluginError": "errors",
     "Report": "evaluation",
     "Result": "experiment",
+    "RobustTransferClassifier": "estimators",
+    "RobustTransferRegressor": "estimators",
     "evaluate": "evaluation",
     "hookimpl": "hooks",
     "load": "experiment",
