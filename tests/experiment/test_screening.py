@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from robust_transfer.experiment.prepare.screening import screen
 from robust_transfer_plugins.datasets.arrays import Arrays
 from robust_transfer_plugins.datasets.digits import Digits
 from robust_transfer_plugins.datasets.synthetic import Synthetic
+from robust_transfer_plugins.datasets.table import Table
 
 
 def seeded(seed=0):
@@ -51,8 +54,8 @@ def test_independent_rows_with_awkward_features_pass_quietly():
 
 
 def test_overlap_matches_a_count_by_brute_force():
-    x, y = noise(3000, 8).round().clamp(-1, 1), coin(3000)
-    tasks = screened(x, y, task=coin(3000, 3), target_task="0", validation_size=50)
+    x, y = noise(2500, 8)[coin(3000, 2500)], torch.arange(3000) % 2
+    tasks = screened(x, y, task=torch.arange(3000) % 3, target_task="0", validation_size=50)
     others = [tasks.train, tasks.validation, *tasks.sources]
     known = {tuple(row) for task in others for row in task.x.tolist()}
     count = sum(tuple(row) in known for row in tasks.test.x.tolist())
@@ -61,6 +64,86 @@ def test_overlap_matches_a_count_by_brute_force():
     assert tasks.caveats[0].startswith(f"{count} of the {rows} test rows ({count / rows:.1%})")
     assert set(tasks.caveats) <= set(tasks.warnings)
     assert screen(tasks).warnings == tasks.warnings
+
+
+@pytest.mark.parametrize(("width", "levels"), [(1, 5), (3, 2), (10, 2), (16, 2), (4, 9)])
+def test_rows_that_coincide_by_chance_are_no_copies(width, levels):
+    x = torch.randint(levels, (2000, width), generator=seeded()).float()
+    assert screened(x, coin(2000)).warnings == ()
+
+
+def test_copies_are_found_among_indicators():
+    x = torch.randint(2, (500, 16), generator=seeded()).float().repeat(2, 1)
+    assert "also occur in the training" in screened(x, coin(500).repeat(2)).caveats[0]
+
+
+def test_a_copy_is_a_caveat_only_where_it_could_move_the_bracket():
+    def with_copies(count):
+        x, task = noise(920, 5), torch.arange(920) // 460
+        x[:count] = x[460 : 460 + count]
+        return screened(x, coin(920), task=task, target_task="0", train_size=20)
+
+    assert with_copies(1).warnings == ()
+    assert "too few to matter" in with_copies(1).notes[-1]
+    assert with_copies(20).caveats
+
+
+@pytest.mark.parametrize("by", [["age"], ["ward", "age"], ["y"], ["y", "sex", "age"], ["score"]])
+@pytest.mark.parametrize("classes", [True, False])
+def test_a_sorted_table_is_quiet_unless_its_rows_are_dependent(by, classes):
+    def table(shared):
+        z = (noise(600, 4) + shared).numpy()
+        age = (50 + 10 * z[:, 0]).round()
+        frame = pd.DataFrame({"age": age, "score": z[:, 0] + z[:, 1], "other": z[:, 2]})
+        frame = frame.assign(ward=np.array(list("abc"))[coin(600, 3)], sex=z[:, 1] > 0)
+        y = z[:, 0] + z[:, 3]
+        return frame.assign(y=y > 0 if classes else y).sort_values(by, ascending=classes)
+
+    def caveats(frame):
+        return screen(Table(path=frame, label_column="y").load(seeded())).caveats
+
+    assert caveats(table(0)) == ()
+    batches = noise(60, seed=5).repeat_interleave(10).numpy()
+    (caveat,) = caveats(table(0).assign(other=lambda frame: frame.other + 2 * batches))
+    assert "'other'" in caveat
+    assert "data.time_column" not in caveat  # the table has no such column
+
+
+@pytest.mark.parametrize(
+    ("times", "advice"),
+    [
+        ({"year": np.arange(300) // 30}, "data.time_column='year'."),
+        ({"on": pd.date_range("2024-01-01", periods=300)}, "data.time_column='on'."),
+        ({"on": pd.date_range("2024", periods=300).strftime("%d/%m/%Y")}, "and data.time_format."),
+    ],
+)
+def test_drift_comes_with_the_split_that_the_table_allows(times, advice):
+    frame = pd.DataFrame(
+        {"a": noise(300), **times, "y": noise(300, seed=1) + torch.arange(300) / 40}
+    )
+    (caveat,) = screen(Table(path=frame, label_column="y").load(seeded())).caveats
+    assert caveat.endswith(advice)
+
+
+def test_noisy_repeats_are_found_with_no_column_that_names_them():
+    who = torch.randperm(400, generator=seeded()) % 40
+    x = noise(40, 40, seed=1)[who] + 0.5 * noise(400, 40)
+    assert "tight clusters" in screened(x, coin(40)[who]).caveats[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "label", "task", "target", "doubt"),
+    [
+        *(("heart", "disease", "hospital", site, None) for site in ("Cleveland", "Hungary")),
+        ("adult", "salary", "occupation", "Sales", None),
+        ("bikes", "Rented Bike Count", "Seasons", "Winter", "'Date'"),
+    ],
+)
+def test_real_tables(test_data, file, label, task, target, doubt):
+    settings = {"label_column": label, "task_column": task, "target_task": target}
+    table = Table(path=test_data / f"tables/{file}.csv", missing="impute", **settings)
+    tasks = screen(table.load(seeded()))
+    assert doubt in tasks.caveats[0] if doubt else tasks.caveats == ()
 
 
 def test_overlap_sees_through_bytes_and_floats():
@@ -103,7 +186,8 @@ def test_sorting_by_class_is_no_caveat():
     y = coin(400).sort().values
     tasks = screened(noise(400, 5) + y[:, None], y)
     assert tasks.caveats == ()
-    assert "ordered by class" in tasks.warnings[0]
+    assert tasks.warnings == ()
+    assert "ordered by class" in tasks.notes[-1]
 
 
 def test_missing_classes_and_a_tiny_test_set():

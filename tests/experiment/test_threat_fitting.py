@@ -64,7 +64,8 @@ def test_the_host_knows_which_rows_sized_a_threat():
 @pytest.mark.parametrize("threat", [STD, {"name": "union", "threats": [STD | {"name": "l2"}]}])
 def test_a_feature_without_spread_is_named(in_source, threat):
     frame = FRAME.assign(dose=np.where(NORTH, FRAME.dose, in_source))
-    (warning,) = prepare(config(frame, threat)).warnings
+    warning = prepare(config(frame, threat)).warnings[-1]
+    assert "no budget" in warning
     assert re.findall(r"'(\w+)'", warning) == ["dose"]
 
 

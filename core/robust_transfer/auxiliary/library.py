@@ -1,11 +1,11 @@
 """From the config's entries to auxiliary models that fit the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from robust_transfer.adapter import full_precision
 from robust_transfer.auxiliary.anatomy import divide
@@ -13,7 +13,7 @@ from robust_transfer.auxiliary.calling import callable_on
 from robust_transfer.auxiliary.classes import Mismatch, guessed_order, output_map
 from robust_transfer.auxiliary.inputs import input_layers
 from robust_transfer.auxiliary.origins import Found, OpenRun, find
-from robust_transfer.auxiliary.overlap import overlap_caveat
+from robust_transfer.auxiliary.overlap import SeenRows, overlap_caveat, reordered_features
 from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.contracts import Auxiliary, Tasks
 from robust_transfer.errors import InputError, choices, require
@@ -29,8 +29,8 @@ class Library:
     models: tuple[Auxiliary, ...] = ()
     warnings: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()
-    seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
-    """Digests of the rows that the models are known to have been trained on."""
+    seen: SeenRows = field(default_factory=SeenRows)
+    """The rows that the models are known to have been trained on."""
 
 
 def gather(
@@ -39,7 +39,7 @@ def gather(
     """Load every entry, and try it on some of the target's training rows."""
     models: list[Auxiliary] = []
     warnings: list[str] = []
-    caveats, seen = [], [Library().seen]
+    caveats, seen = [], SeenRows()
     for index, entry in enumerate(entries):
         key = f"auxiliary.{index}" if len(entries) > 1 else "auxiliary"
         try:
@@ -47,16 +47,28 @@ def gather(
                 if entry.sources is not None:
                     models += _to_be_trained(entry, tasks, key)
                     continue
-                found = find(entry, open_run, folders, tasks)
+                found = _with_history(find(entry, open_run, folders, tasks), entry, tasks)
                 model, doubts = _fitted_to_target(entry, found, tasks, key)
         except InputError as error:
             raise InputError(f"{key}: {error}") from error
         models.append(model)
         warnings += [f"{key} ({found.name}) {doubt}" for doubt in doubts]
         if found.seen is not None:
-            seen.append(found.seen)
+            seen += found.seen
             caveats.append(overlap_caveat(found.name, found.seen, tasks))
-    return Library(tuple(models), tuple(warnings), tuple(filter(None, caveats)), torch.cat(seen))
+    return Library(tuple(models), tuple(warnings), tuple(filter(None, caveats)), seen)
+
+
+def _with_history(found: Found, entry: AuxiliaryConfig, tasks: Tasks) -> Found:
+    """A model from `load` carries the names of its features and the rows that it learnt from."""
+    if found.seen is not None:
+        return found
+    models = [model for model in (found.module, entry.model) if isinstance(model, nn.Module)]
+    return replace(
+        found,
+        features=found.features or reordered_features(found.module, tasks.described_inputs),
+        seen=sum(map(SeenRows.carried_by, models), SeenRows()),
+    )
 
 
 def _to_be_trained(entry: AuxiliaryConfig, tasks: Tasks, key: str) -> list[Auxiliary]:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from robust_transfer.adapter import private_copy
 from robust_transfer.adapter.modules import unwrapped
+from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.auxiliary.pipeline_columns import paired_columns
 from robust_transfer.auxiliary.recipes import build_timm, call_factory
 from robust_transfer.auxiliary.scikit_learn import Pipeline, as_layer
@@ -20,8 +21,8 @@ from robust_transfer.errors import InputError, require
 
 _CHECKED_ROWS = 512
 
-OpenRun = Callable[[str, str | None], tuple[nn.Module, Mapping[str, Any], Tensor]]
-"""From a run's id and store to its model, its description and its training rows' digests."""
+OpenRun = Callable[[str, str | None], tuple[nn.Module, Mapping[str, Any], SeenRows]]
+"""From a run's id and store to its model, its description and the rows that it learnt from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Found:
     features: tuple[str, ...] | None = None
     preferred: Mapping[str, Any] = field(default_factory=dict)
     """Its own settings for `size`, `channels`, `mean` and `std`."""
-    seen: Tensor | None = None
+    seen: SeenRows | None = None
     doubts: Sequence[str] = ()
     """Warnings that complete "The model ..."."""
 

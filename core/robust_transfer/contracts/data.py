@@ -117,6 +117,13 @@ class Tasks:
         return self.inputs or Inputs(self.train.shape)
 
 
+def names_a_time(name: str) -> bool:
+    """Whether a column's name, such as `visit_date` or `Year`, says that it holds times."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    times = {"time", "timestamp", "datetime", "date", "day", "week", "month", "year", "epoch"}
+    return not times.isdisjoint(word.lower() for word in words)
+
+
 def _typed(
     names: tuple[str, ...], wanted: LabelType | None
 ) -> tuple[bool | int | float | str, ...]:

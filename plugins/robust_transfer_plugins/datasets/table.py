@@ -12,7 +12,13 @@ from torch import Tensor
 
 from robust_transfer.contracts.data import Doubt, Inputs, NewRows, Tasks
 from robust_transfer.errors import require
-from robust_transfer_plugins.datasets import table_cells, table_features, table_new_rows
+from robust_transfer.theory.negligible import could_shift_bracket
+from robust_transfer_plugins.datasets import (
+    table_cells,
+    table_features,
+    table_new_rows,
+    table_subjects,
+)
 from robust_transfer_plugins.datasets.assembly import Plan, Rows
 from robust_transfer_plugins.datasets.labels import Labelled
 from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
@@ -120,9 +126,19 @@ class Table(Dialect, Labelled):
         reference = by_use["reference"] if plan.sources else slice(0)
         filled = impute and any(f.absent.any() and f.absent[reference].all() for f in features)
         warnings = [] if most else _new_categories(found, features, by_use["held_out"])
+        roles = {fold(getattr(self, key) or "") for key in _ROLES}
+        others = [name for name in table.shared_headers() if fold(name) not in roles]
+        caveats, cautions = _after_dropping(table, len(tasks.test))
+        if hold_out and self.group_column is None:
+            caveats += table_subjects.shared_subjects(
+                table, others, found, plan, kept, self.categorical
+            )
         return replace(
             tasks,
             warnings=(*tasks.warnings, *warnings),
+            caveats=(*caveats, *tasks.caveats),
+            cautions=tuple(cautions),
+            advice={"dependence": table_subjects.splitting_advice(table, others)},
             positions={use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()},
             filled_from_train=filled,
             label_type=table.label_type(self.label_column),
@@ -164,6 +180,8 @@ class Table(Dialect, Labelled):
             # Sources are not split, so their rows need no split, group or time.
             gaps |= {roles[key]: gaps[roles[key]] & target for key in _ROLES[2:] if key in roles}
         kept = self._complete(table, features, gaps)
+        ours = np.ones(len(table), bool) if target is None else target
+        table.dropped["missing"] = 1 - ours[kept].sum() / max(ours.sum(), 1)
         if self.duplicates == "drop":
             kept = self._distinct(table, features, tasks, kept)
         values = {key: _at(column, kept) for key, (column, _) in marks.items()}
@@ -313,9 +331,12 @@ class Table(Dialect, Labelled):
         owner = tasks.codes[kept] if tasks else np.zeros(len(kept), np.int64)
         keep = np.zeros(len(kept), bool)
         keep[np.unique(owner * len(table) + identity, return_index=True)[1]] = True
-        if (target := self._target_rows(tasks)) is not None:
-            ours = target[kept]
-            keep &= ours | ~np.isin(identity, identity[ours])
+        target = self._target_rows(tasks)
+        ours = np.ones(len(kept), bool) if target is None else target[kept]
+        keep &= ours | ~np.isin(identity, identity[ours])
+        # A target row that takes a row out of the sources steers training, so it counts too.
+        affected = ~keep[ours] | np.isin(identity[ours], identity[~ours])
+        table.dropped["duplicates"] = affected.sum() / max(len(affected), 1)
         if not keep.all():
             table.warnings.append(
                 f"{(~keep).sum():,} of {len(kept):,} rows are dropped as duplicates of others."
@@ -327,13 +348,30 @@ def _at(column: Any, rows: Array) -> Any:
     return replace(column, codes=column.codes[rows]) if isinstance(column, Names) else column[rows]
 
 
+def _after_dropping(table: Columns, test_rows: int) -> tuple[list[str], list[str]]:
+    """Caveats and cautions for the target's rows that were left out."""
+    caveats, cautions = [], []
+    if could_shift_bracket(share := table.dropped.get("duplicates", 0), test_rows):
+        caveats.append(
+            f"data.duplicates=drop affected {share:.1%} of the target's rows, so the figures are "
+            "those of the distinct rows. If equal rows can arise by chance, the error on new rows "
+            "may be very different: set data.duplicates=keep."
+        )
+    if could_shift_bracket(share := table.dropped["missing"], test_rows):
+        cautions.append(
+            f"{share:.1%} of the target's rows were dropped for missing values, so the figures "
+            "hold only for rows that lack none of those values."
+        )
+    return caveats, cautions
+
+
 def _new_categories(found: Sequence[Feature], fitted: Sequence[Feature], rows: Array) -> list[str]:
     """A warning for each column in which more than a few held-out rows have new categories."""
     warnings = []
     for before, after in zip(found, fitted, strict=True):
         if before.categories is not None:
             new = before.values[rows][after.values[rows] == table_features.UNKNOWN]
-            if len(new) > 0.01 * len(rows):
+            if len(new) > 0.05 * len(rows):
                 warnings.append(
                     f"Held-out rows have categories of {before.name!r} that no training or source "
                     f"row has: {listing([before.categories[code] for code in np.unique(new)])}. "

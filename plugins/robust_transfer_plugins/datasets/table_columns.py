@@ -3,7 +3,9 @@
 import difflib
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -161,9 +163,19 @@ class Columns:
         self.pages, self.missing, self.match_case = pages, missing, match_case
         self.sizes = [len(page.numbers) for page in pages]
         self.warnings: list[str] = []
+        self.dropped: dict[Literal["duplicates", "missing"], float] = {}
+        """By its cause, the share of the target's rows that dropping rows has affected."""
 
     def __len__(self) -> int:
         return sum(self.sizes)
+
+    def shared_headers(self) -> list[str]:
+        """The columns of plain cells that every page has, once."""
+        usable = []
+        for name in self.pages[0].headers:
+            with suppress(InputError):
+                usable.append(self.header(name, "data"))
+        return usable
 
     def origins(self) -> dict[str, Array]:
         """Each row's file, and its number there."""

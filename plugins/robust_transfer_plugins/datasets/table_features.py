@@ -20,7 +20,7 @@ UNKNOWN = -2
 """The code of a category that the model does not know."""
 _INDEX_NAMES = ("index", "idx", "id", "#", "row", "row id", "row_id", "rowid", "no", "no.", "nr")
 _ID_NAME = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[Dd]$")
-_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4})([ T].*)?$"
+DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4})([ T].*)?$"
 _QUANTITY = r"^([$€£¥<>~(] ?-?[\d.,]+\)?|[+-]?[\d.,]*\d( ?[%€$£°].?| \pL[\pL/]{0,5})?|[\d.,]+-)$"
 _ADVICE = "Correct it, or list the column in data.categorical or data.drop."
 
@@ -96,7 +96,7 @@ def inferred(table: Columns, name: str, *, chosen: bool) -> Feature | str:
         return Feature(name, values.astype(np.float32))
     text = table.text(name)
     filled = int((~cells.among(text, table.missing)).sum())
-    if cells.matching(text, _DATE).sum() > filled / 2:
+    if cells.matching(text, DATE).sum() > filled / 2:
         require(not chosen, f"data.columns: {name!r} holds dates. Turn them into numbers first.")
         return "holds dates (data.time_column splits by them)"
     quantities = cells.matching(text, _QUANTITY)

@@ -1,6 +1,6 @@
 """Checks on any dataset's rows, for whatever would make a guarantee mislead.
 
-They only warn, so test rows steer nothing here. Overlap is counted over every row; the other
+They only warn, so test rows steer nothing here. Copies are counted over every row; the other
 checks read a bounded sample.
 """
 
@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from robust_transfer.contracts import Task, Tasks
+from robust_transfer.contracts.data import names_a_time
+from robust_transfer.experiment.prepare.screening_copies import copies
+from robust_transfer.experiment.prepare.screening_order import serial_correlation
 from robust_transfer.experiment.prepare.screening_patterns import (
     Array,
     Sample,
     clustered_share,
     leaking_feature,
-    serial_correlation,
 )
 
 FEWEST_TEST_ROWS = 100
@@ -27,62 +29,25 @@ _MOST_VALUES = 1_000_000
 def screen(tasks: Tasks) -> Tasks:
     """The tasks with more warnings. Those that concern the bounds are caveats or cautions too."""
     target = _target_sample(tasks)
-    caveats = [*tasks.caveats, *_overlap(tasks)]
+    copied = list(copies(tasks))
+    caveats = [*tasks.caveats, *(finding for finding, matters in copied if matters)]
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
-    remarks = []
+    notes = [*tasks.notes, *(finding for finding, matters in copied if not matters)]
     # A dataset that has caveats of its own, as for a split by time, knows better than a guess.
     if not tasks.caveats:
         caveats += _dependence(tasks, target)
         if target.sorted_by_class and len(tasks.test.shape) == 1:
-            remarks.append(
+            notes.append(
                 "The target's rows are ordered by class. That is harmless if they were sorted "
                 "after they were collected, but not if each class comes from its own period."
             )
-    warnings = tuple(dict.fromkeys([*tasks.warnings, *caveats, *cautions, *remarks]))
     return replace(
-        tasks, warnings=warnings, caveats=tuple(dict.fromkeys(caveats)), cautions=cautions
+        tasks,
+        warnings=tuple(dict.fromkeys([*tasks.warnings, *caveats, *cautions])),
+        caveats=tuple(dict.fromkeys(caveats)),
+        cautions=tuple(dict.fromkeys(cautions)),
+        notes=tuple(dict.fromkeys(notes)),
     )
-
-
-def _overlap(tasks: Tasks) -> Iterator[str]:
-    test = tasks.test
-    sources = {id(task.x): task for task in tasks.sources if task.shape == test.shape}
-    others = {
-        "training": [tasks.train],
-        "validation": [tasks.validation] if tasks.validation else [],
-        "source": list(sources.values()),
-    }
-    ours = _fingerprints([test])
-    found = {use: np.isin(ours, _fingerprints(group)) for use, group in others.items() if group}
-    seen = int(np.logical_or.reduce(list(found.values())).sum())
-    if seen:
-        where = " or ".join(use for use, rows in found.items() if rows.any())
-        yield (
-            f"{seen:,} of the {len(test):,} test rows ({_percent(seen / len(test))}) also occur in "
-            f"the {where} data. If they are duplicates rather than chance, the test figures are "
-            "too hopeful: remove them (for a table, data.duplicates=drop)."
-        )
-    repeats = len(test) - len(np.unique(ours))
-    if not seen and repeats > 0.01 * len(test):
-        yield (
-            f"{repeats:,} of the {len(test):,} test rows ({_percent(repeats / len(test))}) repeat "
-            "another test row. If they are duplicates, the confidence intervals are too narrow."
-        )
-
-
-def _fingerprints(tasks: Sequence[Task]) -> Array:
-    """A 64-bit hash of each row's float32 values."""
-    width = max(1, torch.Size(tasks[0].shape).numel())
-    weights = np.random.default_rng(0).integers(2**64, size=width, dtype=np.uint64)
-    step = max(1, 2**18 // width)
-    hashes = [np.empty(0, np.uint64)]
-    for task in tasks:
-        for start in range(0, len(task), step):
-            x = task.inputs(slice(start, start + step)).detach().cpu().float().reshape(-1, width)
-            bits = (x + 0.0).numpy().view(np.uint32)  # adding zero turns -0 into 0
-            # Round numbers differ only in their high bits, which the product would shift out.
-            hashes.append((bits ^ (bits >> 16)).astype(np.uint64) @ weights)
-    return np.concatenate(hashes)
 
 
 def _leaks(tasks: Tasks, target: Sample) -> Iterator[str]:
@@ -107,11 +72,11 @@ def _leaks(tasks: Tasks, target: Sample) -> Iterator[str]:
 
 
 def _dependence(tasks: Tasks, target: Sample) -> Iterator[str]:
-    advice = (
-        "A random split then promises too much for later or unrelated rows. Split by time or by "
-        "group (for a table, data.time_column or data.group_column)."
+    advice = "A random split then promises too much for later or unrelated rows. " + (
+        tasks.advice.get("dependence", "If the data have times or groups, split by them.")
     )
-    if ordered := serial_correlation(target, pooled=len(tasks.test.shape) > 1):
+    times = [i for i, name in enumerate(tasks.described_inputs.names or ()) if names_a_time(name)]
+    if ordered := serial_correlation(target, pooled=len(tasks.test.shape) > 1, times=times):
         what, correlation = ordered
         name = what if isinstance(what, str) else f"the feature {_feature_name(tasks, what)}"
         yield (
@@ -121,7 +86,7 @@ def _dependence(tasks: Tasks, target: Sample) -> Iterator[str]:
     elif share := clustered_share(target):
         yield (
             "The target's rows look clustered rather than independent: "
-            f"{_percent(share)} of those examined lie in small, tight clusters. {advice}"
+            f"{share:.1%} of those examined lie in small, tight clusters. {advice}"
         )
 
 
@@ -140,7 +105,7 @@ def _coverage(tasks: Tasks) -> Iterator[str]:
     if 0 < (rows := len(tasks.test)) < FEWEST_TEST_ROWS:
         yield (
             f"The test set is too small to say much: with {rows} rows, even no mistake at all "
-            f"leaves a true error of up to {_percent(1 - 0.025 ** (1 / rows))} at 95% confidence."
+            f"leaves a true error of up to {1 - 0.025 ** (1 / rows):.1%} at 95% confidence."
         )
 
 
@@ -185,7 +150,3 @@ def _sample(tasks: Sequence[Task], order: Array | None = None) -> Sample:
 def _feature_name(tasks: Tasks, index: int) -> str:
     names = tasks.described_inputs.names
     return repr(names[index]) if names else str(index)
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"

@@ -1,4 +1,4 @@
-"""Statistics that find a leaked label and dependent rows.
+"""Statistics that find a leaked label and clustered rows.
 
 Each needs a pattern that is both strong and far beyond chance, so independent rows pass quietly.
 """
@@ -14,9 +14,8 @@ Array = NDArray[Any]
 
 LEAK_CORRELATION = 0.94
 LEAK_IMPURITY = 0.08
-SERIAL_CORRELATION = 0.3
 CLUSTER_GAP = 3
-_FEWEST_ROWS = 20
+FEWEST_ROWS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +31,10 @@ class Sample:
 
 def leaking_feature(sample: Sample, categories: Sequence[int]) -> tuple[int, str] | None:
     """A feature that gives the label away, and the evidence."""
-    if len(sample.y) < _FEWEST_ROWS:
+    if len(sample.y) < FEWEST_ROWS:
         return None
     if not sample.has_classes:
-        correlations = _unit(sample.y[:, None])[:, 0] @ _unit(sample.x)
+        correlations = unit(sample.y[:, None])[:, 0] @ unit(sample.x)
         best = int(np.abs(correlations).argmax())
         strong = abs(correlations[best]) >= LEAK_CORRELATION
         return (best, f"correlation {correlations[best]:.3f}") if strong else None
@@ -46,7 +45,7 @@ def leaking_feature(sample: Sample, categories: Sequence[int]) -> tuple[int, str
     classes, counts = np.unique(y, return_counts=True)
     unavoidable = len(classes) - 1
     by_chance = len(y) - (counts**2).sum() / len(y) - unavoidable
-    if by_chance < 0.75 * _FEWEST_ROWS:
+    if by_chance < 0.75 * FEWEST_ROWS:
         return None
     changes = np.count_nonzero(np.diff(y[x.argsort(axis=0, kind="stable")], axis=0), axis=0)
     if changes.min() - unavoidable <= LEAK_IMPURITY * by_chance:
@@ -55,47 +54,10 @@ def leaking_feature(sample: Sample, categories: Sequence[int]) -> tuple[int, str
     # A one-hot copy of the label gives away one class in each of its columns.
     if categories and (counts >= 10).any():
         members = y[:, None] == classes[counts >= 10]
-        agreement = (_unit(members).T @ _unit(x[:, list(categories)])).max(axis=0)
+        agreement = (unit(members).T @ unit(x[:, list(categories)])).max(axis=0)
         if agreement.max() >= LEAK_CORRELATION:
             return categories[int(agreement.argmax())], "it marks one class"
     return None
-
-
-def serial_correlation(sample: Sample, *, pooled: bool) -> tuple[str | int, float] | None:
-    """The label or feature in which neighbouring rows agree most, if they agree suspiciously.
-
-    Features are compared within their class, so sorting by class does not count. With `pooled`,
-    for images, they are judged together.
-    """
-    from scipy.stats import rankdata  # slow to import
-
-    pairs, y = sample.neighbours, sample.y
-    if len(pairs) < _FEWEST_ROWS:
-        return None
-
-    def lagged(values: Array) -> Array:
-        return np.asarray((_unit(values[pairs]) * _unit(values[pairs + 1])).sum(axis=0))
-
-    found: dict[str | int, float] = {}
-    x = sample.x.astype(np.float64) if pooled else rankdata(sample.x, axis=0)
-    # A few rare values side by side would look like a strong correlation.
-    common = (sample.x != np.median(sample.x, axis=0)).sum(axis=0) >= _FEWEST_ROWS
-    if sample.has_classes:
-        for label in np.unique(y):
-            x[y == label] -= x[y == label].mean(axis=0)
-        chance = ((np.bincount(y) / len(y)) ** 2).sum()
-        if not sample.sorted_by_class and len(y) - np.bincount(y).max() >= _FEWEST_ROWS:
-            found["the label"] = ((y[pairs] == y[pairs + 1]).mean() - chance) / (1 - chance)
-    elif (y != np.median(y)).sum() >= _FEWEST_ROWS / 2:
-        found["the label"] = lagged(rankdata(y)[:, None])[0]
-    if common.any():
-        correlations = np.where(common, lagged(x), 0)
-        if pooled:
-            found["their inputs"] = correlations[common].mean()
-        else:
-            found[int(correlations.argmax())] = correlations.max()
-    threshold = max(SERIAL_CORRELATION, 5 / np.sqrt(len(pairs)))
-    return next(((what, float(r)) for what, r in found.items() if r > threshold), None)
 
 
 def clustered_share(sample: Sample) -> float | None:
@@ -108,20 +70,27 @@ def clustered_share(sample: Sample) -> float | None:
     y = sample.y[::step][first]
     # Discrete features, and few features, leave gaps between independent rows too.
     x = x[:, np.count_nonzero(np.diff(np.sort(x, axis=0), axis=0), axis=0) >= 10]
-    if len(x) < 2 * _FEWEST_ROWS or x.shape[1] < 3:
+    if (x % 1 == 0).all():  # on a grid of whole numbers, rows also meet by chance
+        x, first = np.unique(x, True, axis=0)
+        y = y[first]
+    if len(x) < 2 * FEWEST_ROWS or x.shape[1] < 3:
         return None
-    x = _unit(x)
+    x = unit(x)
     lengths = (x**2).sum(axis=1)
     squares = np.maximum(lengths[:, None] + lengths - 2 * x @ x.T, 0)
     if sample.has_classes:
         squares[y[:, None] != y] = np.nan
     distances = np.sqrt(np.sort(squares, axis=1)[:, 1 : len(x) // 5])
     gaps = distances[:, 1:] > CLUSTER_GAP * distances[:, :-1]
+    if x.shape[1] >= 8:  # then a smaller gap is as telling, if several rows lie before it
+        nearer = np.arange(1, min(gaps.shape[1], len(x) // 20, 30) + 1)
+        least = np.maximum(np.exp(2 / nearer), 1.3)
+        gaps[:, nearer - 1] |= distances[:, nearer] > least * distances[:, nearer - 1]
     share = float(gaps.any(axis=1).mean())
     return share if share > 0.6 else None
 
 
-def _unit(values: Array) -> Array:
+def unit(values: Array) -> Array:
     """Columns with mean 0 and length 1, whose dot products are correlations."""
     centred = values - values.mean(axis=0, dtype=np.float64)
     lengths = np.linalg.norm(centred, axis=0)

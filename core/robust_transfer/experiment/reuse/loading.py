@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from torch import Tensor, nn
+from torch import nn
 
+from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.auxiliary.recipes import rebuild
 from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Representation
@@ -23,7 +24,7 @@ from robust_transfer.experiment.reuse.plugin_files import (
 )
 from robust_transfer.experiment.reuse.threshold import as_trained
 from robust_transfer.nn import Opaque
-from robust_transfer.nn.storage import load_model, read_description, read_digests
+from robust_transfer.nn.storage import load_model, read_description
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
@@ -97,16 +98,16 @@ def load_folder(folder: Path, plugins: Plugins = (), trusted: bool = True) -> nn
         )
         return representation.build(tuple(recipe["shape"]))
 
-    return load_model(folder, factory)
+    return SeenRows.read(folder).attach(load_model(folder, factory))
 
 
 def stored_model(
     run_id: str, tracking_uri: str | None, plugins: Plugins
-) -> tuple[nn.Module, dict[str, Any], Tensor]:
-    """A run's model as a part of another, its description, and its training rows' digests."""
+) -> tuple[nn.Module, dict[str, Any], SeenRows]:
+    """A run's model as a part of another, its description, and the rows that it learnt from."""
     with model_folder(run_id, tracking_uri, plugins) as (folder, trusted):
         model, description = load_folder(folder, plugins, trusted), read_description(folder)
         for part in model.modules():
             if isinstance(part, Opaque) and "representation" in part.recipe:
                 part.recipe.setdefault("plugin_files", description["plugin_files"])
-        return as_trained(model, description), description, read_digests(folder)
+        return as_trained(model, description), description, SeenRows.carried_by(model)

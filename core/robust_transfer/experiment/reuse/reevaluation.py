@@ -17,12 +17,17 @@ from robust_transfer.config.convert import Converter
 from robust_transfer.config.layers import Layer, parse_override, read, walk
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import DependsOnData, Setup
+from robust_transfer.contracts import Setup
 from robust_transfer.errors import choices, require, require_format
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job, load_tasks
 from robust_transfer.experiment.prepare.checks import check_evaluation, every_task
 from robust_transfer.experiment.prepare.provenance import FORMAT, fingerprint
+from robust_transfer.experiment.prepare.threats import (
+    fit_threat,
+    threat_advice,
+    with_rounding_doubts,
+)
 from robust_transfer.experiment.results.findings import (
     held_out_details,
     held_out_metrics,
@@ -183,10 +188,12 @@ def _job(
         "If the same files have moved, give their new place, as in data.path=FILE.",
     )
     tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *provenance["caveats"]])))
-    if isinstance(config.threat, DependsOnData):
-        config = replace(config, threat=config.threat.for_tasks(tasks))
+    given = config.threat
+    config = replace(config, threat=fit_threat(given, tasks).threat)
     check_device(config.trainer)
     advice = check_evaluation(config, tasks, registry, linear)
+    advice += threat_advice(given, tasks)
+    tasks = with_rounding_doubts(config.threat, tasks)
     warnings = tuple(dict.fromkeys([*registry.problems, *tasks.warnings, *advice]))
     parts = (config.attack, config.loss, config.representation, config.regularizer, config.head)
     return Job(config, layer, tasks, Setup(config.threat, *parts), registry, warnings)

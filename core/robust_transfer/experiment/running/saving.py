@@ -3,14 +3,13 @@
 import shutil
 from pathlib import Path
 
-import torch
 from torch import nn
 
-from robust_transfer.auxiliary.overlap import digests
+from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.reuse.description import describe_model
 from robust_transfer.experiment.reuse.threshold import Decision
-from robust_transfer.nn.storage import save_digests, save_model
+from robust_transfer.nn.storage import save_model
 
 
 def store_model(folder: Path, job: Job, model: nn.Module, decision: Decision | None = None) -> None:
@@ -18,8 +17,7 @@ def store_model(folder: Path, job: Job, model: nn.Module, decision: Decision | N
 
     description = describe_model(job, decision)
     save_model(folder, model, description)
-    seen = digests([*job.tasks.sources, job.tasks.train])
-    save_digests(folder, torch.cat([seen, job.library.seen]))
+    (SeenRows.of(job.tasks) + job.library.seen).save(folder)
     store_plugin_files(folder, job)
     packages = [owner.name for owner in job.registry.owners if not owner.path]
     describe_as_mlflow_model(folder, description, packages)
