@@ -230,3 +230,16 @@ def test_a_table_hides_the_settings_that_follow_from_a_method():
     comparison = compare([mine[0], baseline(5)])
     assert comparison.keys and not comparison.shown
     assert compare([*mine, baseline(5), baseline(6)]).shown == ["algorithm.lam"]
+
+
+def test_a_solver_that_differs_unasked_is_pointed_out():
+    def warnings(**other):
+        facts = {"solver": "bank", "objective": "adversarial"}
+        runs = [
+            record(20 + index, config=lam(index), details={"facts": each})
+            for index, each in enumerate([facts, facts | other])
+        ]
+        return " ".join(compare(runs).warnings)
+
+    assert "different head solvers (bank, gradient)" in warnings(solver="gradient")
+    assert not warnings() and not warnings(solver="convex", objective="certified")

@@ -110,7 +110,7 @@ def test_odd_keys_and_values_cost_no_others(store, tmp_path):
 
 def test_a_run_that_dies_before_it_has_a_folder_is_killed(store, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(claim.Claim, "__init__", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(claim.RunLock, "__init__", Mock(side_effect=KeyboardInterrupt))
         Store(uri_of(store)).start(tmp_path.name, "brief", {})
     assert runs_of(uri_of(store), tmp_path.name)[0].info.status == "KILLED"
 
@@ -148,7 +148,7 @@ def test_a_heartbeat_says_whether_a_run_on_another_node_lives(store, tmp_path, m
     file.write_text("another-node")
     assert status(shared) == "RUNNING"
     with pytest.raises(claim.Busy, match="on another-node"):
-        claim.Claim(file.parent, wait=False)
+        claim.RunLock(file.parent, wait=False)
     os.utime(file, (0, 0))
     assert status(shared) == "KILLED"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -115,12 +116,12 @@ class Scoring:
             return -self.margins(outputs, y).amin(dim=1)
         return self.loss.value(self.scores(outputs, y), self.kind)
 
-    @property
+    @cached_property
     def two_sided(self) -> bool:
         """Whether the worst loss needs upper bounds on the scores as well as lower ones."""
         if self.kind == "regression":
             return True
-        return self.loss is not None and not self.loss.constants(torch.inf, self.kind).decreasing
+        return self.loss is not None and not _decreases(self.loss, self.kind)
 
     def specification(self, y: Tensor, outputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Matrix (rows, J, K) and offset (rows, J) of the scores, then of their negatives.
@@ -152,10 +153,31 @@ class Scoring:
             return None
         if not self.two_sided:
             return self.loss.value(lower, self.kind)
-        if not isinstance(self.loss, WithWorstCase):
-            return None
         low, negated_high = lower.chunk(2, dim=1)
-        return self.loss.worst(low, -negated_high, self.kind)
+        if isinstance(self.loss, WithWorstCase):
+            return self.loss.worst(low, -negated_high, self.kind)
+        if low.shape[1] > 1 or not _is_convex(self.loss, self.kind):
+            return None
+        # A convex function of one score is largest at an end of the score's range.
+        return self.loss.value(low, self.kind).maximum(self.loss.value(-negated_high, self.kind))
+
+
+_RISING = (torch.arange(-60, 61) / 12).sinh()[:, None]
+
+
+def _decreases(loss: Loss, kind: TaskKind) -> bool:
+    """Whether it says so, and is seen to. A subclass with its own `value` inherits the claim."""
+    if not loss.constants(torch.inf, kind).decreasing:
+        return False
+    values = loss.value(_RISING.expand(-1, 2 if kind == "multiclass" else 1), kind)
+    return not (values.diff() > 1e-6 * (1 + values[1:].abs())).any()
+
+
+def _is_convex(loss: Loss, kind: TaskKind) -> bool:
+    """Whether it says so, and is seen to be."""
+    ends, middles = loss.value(_RISING, kind), loss.value((_RISING[1:] + _RISING[:-1]) / 2, kind)
+    below = middles <= (ends[1:] + ends[:-1]) / 2 + 1e-5 * (1 + middles.abs())
+    return loss.constants(torch.inf, kind).convex and bool(below.all())
 
 
 def _rivals(y: Tensor, classes: int) -> Tensor:

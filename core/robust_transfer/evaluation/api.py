@@ -15,7 +15,7 @@ from robust_transfer.adapter.precision import reduced_precision
 from robust_transfer.adapter.probabilities import Returns
 from robust_transfer.attacking import at_rest
 from robust_transfer.config.convert import Converter
-from robust_transfer.contracts import Attack, Certifier, Loss, Threat
+from robust_transfer.contracts import Attack, Certifier, Loss, Threat, kinds_of
 from robust_transfer.errors import require
 from robust_transfer.evaluation.arguments import read_arguments
 from robust_transfer.evaluation.assess import Plan, assess
@@ -81,9 +81,9 @@ def evaluate(
         curve=convert(curve, tuple[float, ...] | bool, "curve"),
         train=given.train,
     )
-    kinds = getattr(plan.loss, "kinds", None)
     require(
-        kinds is None or task.kind in kinds, f"The loss {loss!r} does not suit a {task.kind} task."
+        plan.loss is None or task.kind in kinds_of(plan.loss),
+        f"The loss {loss!r} does not suit a {task.kind} task.",
     )
     report = assess(given.model, task, plan)
     warnings = list(given.warnings)

@@ -7,12 +7,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Task, Threat
+from robust_transfer.contracts import Ball, Task, Threat
 from robust_transfer.nn.affine import affine_matrix
 from robust_transfer.nn.graph import RESHAPES, chain, is_affine
 from robust_transfer.nn.interval import Box, enclose
 from robust_transfer.nn.layers import Normalize
-from robust_transfer.theory.norms import dual_order, norm_ratio
+from robust_transfer.theory.norms import norm_ratio
 
 
 def head_weights(head: nn.Module) -> Tensor:
@@ -62,9 +62,7 @@ class BallImage:
     def reach(self, directions: Tensor) -> Tensor:
         """The most that a change can add to each direction (..., k) · features."""
         moved = directions if self.slope is None else directions @ self.slope
-        dual = dual_order(order=self.norm)
-        reach: Tensor = torch.linalg.vector_norm(moved * self.radii, dual, dim=-1)
-        return reach
+        return Ball(self.norm, self.radii).reach(moved)
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,11 +52,29 @@ def _within_blocks(blocks: Sequence[Sequence[Row]]) -> Iterator[str]:
             f"The evaluations differ ({cause}). A weaker attack or a tighter certifier makes the "
             "same model look better."
         )
+    for block in blocks:
+        yield from _solvers(block)
     if any(row.seeds != block[0].seeds for block in blocks for row in block):
         yield (
             "The rows do not all have the same seeds. A mean covers all of a row's runs, and a "
             "difference only those that share test rows."
         )
+
+
+def _solvers(block: Sequence[Row]) -> Iterator[str]:
+    """Runs of one algorithm and objective whose heads were fitted in different ways, unasked."""
+    solvers = defaultdict(set)
+    for run in (run for row in block for run in row.runs):
+        facts = run.details.get("facts", {})
+        asked = (run.settings.get(f"algorithm.{key}") for key in ("name", "solver"))
+        if "solver" in facts:
+            solvers[(*asked, str(facts.get("objective")))].add(str(facts["solver"]))
+    for (algorithm, *_), found in solvers.items():
+        if len(found) > 1:
+            yield (
+                f"Runs of {algorithm} used different head solvers ({', '.join(sorted(found))}), "
+                "so a gap may be the solver's doing. Each run logs its own as fitted.solver."
+            )
 
 
 def _about_runs(rows: Sequence[Row]) -> Iterator[str]:

@@ -14,8 +14,10 @@ from robust_transfer.contracts import (
     ExactOnLinear,
     HasFormula,
     Loss,
+    LossConstants,
     LossFormula,
     Regularizer,
+    Scoring,
     TaskKind,
 )
 from robust_transfer.solvers import losses
@@ -37,15 +39,33 @@ def confirmed_formula(loss: Loss, kind: TaskKind, outputs: int = 1) -> LossFormu
     return formula if _same(loss.value(scores, kind), expected) else None
 
 
-def is_smooth_and_convex(loss: Loss, kind: TaskKind, outputs: int = 1) -> bool:
-    """Whether its constants say so, and no probe lies above the chord between its neighbours."""
-    constants = loss.constants(1.0, kind, outputs)
-    if not (constants.convex and constants.smoothness):
-        return False
-    scores = _probes(max(outputs - 1, 1), 500)
-    values, middles = loss.value(scores, kind), loss.value((scores[1:] + scores[:-1]) / 2, kind)
-    chords = (values[1:] + values[:-1]) / 2
-    return bool((middles <= chords + 1e-6 * (1 + chords.abs())).all())
+def confirmed_constants(
+    loss: Loss, reach: float, kind: TaskKind, outputs: int = 1
+) -> LossConstants:
+    """The loss's constants, less those that its own values refute along a line of outputs."""
+    claims, scoring = loss.constants(reach, kind, outputs), Scoring(kind, loss)
+    line = min(reach, 500) * torch.linspace(-1, 1, 801, dtype=torch.float64) ** 3
+    direction = line.new_ones(1)
+    if kind == "multiclass":  # the first class leads every rival by `line`
+        direction = line.new_tensor([1.0] + [-1.0] * max(outputs - 1, 1)) / 2
+    y = torch.full((len(line),), int(kind == "binary"))
+    values = scoring.losses(line[:, None] * direction, y).double()
+    # Each test allows for values that were rounded to single precision.
+    steps, noise = line.diff() * direction.norm(), 1e-6 * (1 + values.abs())
+    slopes, blur = values.diff() / steps, (noise[1:] + noise[:-1]) / steps
+    bends, spans = slopes.diff(), (steps[1:] + steps[:-1]) / 2
+    doubt = blur[1:] + blur[:-1]
+
+    def unless_above(claim: float | None, seen: Tensor) -> float | None:
+        return None if claim is not None and (seen > claim).any() else claim
+
+    return LossConstants(
+        unless_above(claims.lipschitz, slopes.abs() - blur),
+        unless_above(claims.smoothness, (bends.abs() - doubt) / spans),
+        unless_above(claims.bound, values - noise),
+        claims.convex and not (bends < -doubt).any(),
+        claims.decreasing and not scoring.two_sided,
+    )
 
 
 def confirmed_l1_ratio(regularizer: Regularizer, size: int) -> float | None:

@@ -24,7 +24,7 @@ class Busy(InputError):
     """Another process is running this run."""
 
 
-class Claim:
+class RunLock:
     """Held from construction until `release`. With `wait`, it watches another node's heartbeat
     until that beats or goes stale; without, a recent beat counts as alive.
     """

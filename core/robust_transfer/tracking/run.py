@@ -20,7 +20,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from robust_transfer.files import write_atomically
-from robust_transfer.tracking.claim import Busy, Claim
+from robust_transfer.tracking.claim import Busy, RunLock
 from robust_transfer.tracking.journal import Journal
 from robust_transfer.tracking.location import redact
 from robust_transfer.tracking.offline import LOCAL_ID, create_late, stored_id
@@ -81,7 +81,7 @@ class TrackedRun:
         self.artifacts = folder / "artifacts"
         """Files put here reach the store when the run ends."""
         self.artifacts.mkdir(parents=True, exist_ok=True)
-        self.claim = Claim(folder, wait=wait)
+        self.claim = RunLock(folder, wait=wait)
         try:
             self.journal = Journal(folder / "journal.jsonl")
         except BaseException:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer.contracts import Attack, AttackSetting, Projectable
+from robust_transfer.contracts import Attack, AttackSetting, HasEps, Projectable
 from robust_transfer.errors import require
-from robust_transfer_plugins.attacks.region import Region, by_row, norm_of, region_of
+from robust_transfer_plugins.attacks.region import AllowedSet, by_row, norm_of, region_of
 
 Objective = Callable[[Tensor], Tensor]
 
@@ -142,12 +142,12 @@ class PGD:
         )
 
     def supports(self, setting: AttackSetting) -> bool | str:
-        if self.step_size is not None and not hasattr(setting.threat, "eps"):
+        if self.step_size is not None and not isinstance(setting.threat, HasEps):
             return "step_size needs a threat with an eps"
         return needs_projection(setting)
 
     def advice(self, setting: AttackSetting) -> list[str]:
-        eps = getattr(setting.threat, "eps", 0)
+        eps = setting.threat.eps if isinstance(setting.threat, HasEps) else 0
         if self.step_size is None or not eps:
             return []
         if self.steps * self.step_size < eps * (1 - 1e-9):
@@ -162,7 +162,7 @@ class PGD:
     def perturb(self, problem: AttackProblem) -> Tensor:
         best, threat = Best(problem.x, in_place=True), problem.threat
         # On an l1 ball the threat's own ascent is the steepest; `sparse` takes the other kind.
-        plain = Region(cast(Projectable, threat), problem.x)
+        plain = AllowedSet(cast(Projectable, threat), problem.x)
         region = plain if norm_of(threat) == 1 else region_of(threat, problem.x)
         for restart in range(self.restarts):
             start = problem.x
@@ -186,8 +186,8 @@ class PGD:
 
         return aimed
 
-    def _climb(self, region: Region, objective: Objective, point: Tensor, best: Best) -> None:
-        eps = getattr(region.threat, "eps", 0)
+    def _climb(self, region: AllowedSet, objective: Objective, point: Tensor, best: Best) -> None:
+        eps = region.threat.eps if isinstance(region.threat, HasEps) else 0
         share = self.step_size / eps if self.step_size and eps else min(1.0, 2.5 / self.steps)
         point, spare = point.clone(), torch.empty_like(point)  # two buffers that take turns
         for step in range(self.steps):

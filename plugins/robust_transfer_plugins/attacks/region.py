@@ -11,6 +11,8 @@ from robust_transfer.contracts import Projectable, Threat
 from robust_transfer_plugins.threats.balls import L1, L2, Linf, NormBall
 from robust_transfer_plugins.threats.features import pairs
 
+_NOT_GEOMETRY = {"check", "describe", "for_tasks", "log_covering_number"}
+
 
 def by_row(values: Tensor, like: Tensor) -> Tensor:
     """One value a row, shaped to broadcast against `like`."""
@@ -29,8 +31,16 @@ def _squared_length(values: Tensor) -> Tensor:
 
 
 def norm_of(threat: object) -> float | None:
-    """The norm of a built-in ball. A subclass may allow any other set, so it has none."""
-    return cast(NormBall, threat).norm if type(threat) in (Linf, L2, L1) else None
+    """The norm of a built-in ball. A subclass that replaces its geometry has none."""
+    for ball in (Linf, L2, L1):
+        if isinstance(threat, ball):
+            names = (name for name in dir(ball) if not name.startswith("__"))
+            methods = (name for name in names if callable(getattr(ball, name)))
+            own = {
+                name for name in methods if getattr(type(threat), name) is not getattr(ball, name)
+            }
+            return ball.norm if threat.norm == ball.norm and own <= _NOT_GEOMETRY else None
+    return None
 
 
 def widened(threat: Threat, factor: float) -> Threat:
@@ -49,20 +59,20 @@ def edge_point(problem: AttackProblem) -> Tensor:
     return threat.project(x, x + threat.ascent(x, direction))
 
 
-def region_of(threat: Threat, x: Tensor) -> "Region":
+def region_of(threat: Threat, x: Tensor) -> "AllowedSet":
     if isinstance(threat, NormBall) and norm_of(threat):
         lower, upper = threat.enclosure(x)
-        if type(threat) is Linf:
+        if isinstance(threat, Linf):
             return Cube(threat, x, lower, upper)
-        if type(threat) is L2 and not threat.scale:
+        if isinstance(threat, L2) and not threat.scale:
             return Round(threat, x, lower, upper, lower - x, upper - x)
-        if type(threat) is L1 and not threat.scale:
+        if isinstance(threat, L1) and not threat.scale:
             return Diamond(threat, x, lower, upper, lower - x, upper - x)
-    return Region(cast(Projectable, threat), x)
+    return AllowedSet(cast(Projectable, threat), x)
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class AllowedSet:
     """Any threat with a projection. The subclasses do the same in fewer passes over memory."""
 
     threat: Projectable
@@ -85,7 +95,7 @@ class Region:
 
 
 @dataclass(frozen=True, eq=False)
-class Cube(Region):
+class Cube(AllowedSet):
     """An linf ball within its domain."""
 
     threat: Linf
@@ -110,7 +120,7 @@ class Cube(Region):
 
 
 @dataclass(frozen=True, eq=False)
-class Round(Region):
+class Round(AllowedSet):
     """An l2 ball within its domain. `down` and `up` are the box's corners less x."""
 
     threat: L2
@@ -163,7 +173,7 @@ class Round(Region):
 
 
 @dataclass(frozen=True, eq=False)
-class Diamond(Region):
+class Diamond(AllowedSet):
     """An l1 ball within its domain. `down` and `up` are the box's corners less x."""
 
     threat: L1

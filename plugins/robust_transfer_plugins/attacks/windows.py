@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer_plugins.attacks.region import Cube, Region, edge_point, norm_of, total
+from robust_transfer_plugins.attacks.region import AllowedSet, Cube, edge_point, norm_of, total
 from robust_transfer_plugins.threats.balls import NormBall
 
 Window = tuple[slice, slice, slice, slice]
@@ -79,7 +79,7 @@ def _signs(like: Tensor, generator: torch.Generator, width: int = 1) -> Tensor:
     return blank.bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
 
 
-def first_point(problem: AttackProblem, region: Region, windows: Windows) -> Tensor:
+def first_point(problem: AttackProblem, region: AllowedSet, windows: Windows) -> Tensor:
     """Square's start: vertical stripes for linf, and a tiling of peaks for l2."""
     pattern = torch.zeros_like(problem.x, memory_format=torch.contiguous_format)
     images, norm = as_images(pattern), norm_of(problem.threat)
@@ -119,7 +119,7 @@ def move_mass(problem: AttackProblem, point: Tensor, windows: Windows, area: flo
 
 
 def nudge(
-    problem: AttackProblem, region: Region, point: Tensor, window: Window, share: float
+    problem: AttackProblem, region: AllowedSet, point: Tensor, window: Window, share: float
 ) -> Tensor:
     """A move for any threat with a projection: a step that pushes the window one way."""
     pattern = torch.zeros_like(point, memory_format=torch.contiguous_format)

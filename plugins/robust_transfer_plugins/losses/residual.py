@@ -26,7 +26,10 @@ class ResidualLoss:
         return self.of_size(_size(scores, kind)).mean(dim=1)
 
     def worst(self, lower: Tensor, upper: Tensor, kind: TaskKind) -> Tensor:
-        return self.of_size(_size(lower, kind).maximum(_size(upper, kind))).mean(dim=1)
+        """It goes through `value`, so it stays right for a subclass's convex loss of one score."""
+        if lower.shape[1] == 1:
+            return self.value(lower, kind).maximum(self.value(upper, kind))
+        return self.value(lower.where(_size(lower, kind) > _size(upper, kind), upper), kind)
 
     def guide(self, scores: Tensor, kind: TaskKind) -> Tensor:
         """A perfect fit has no gradient, so there the guide picks a side."""

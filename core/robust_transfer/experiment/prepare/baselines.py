@@ -4,7 +4,13 @@ from typing import Any
 
 from robust_transfer.config.convert import Converter
 from robust_transfer.config.layers import Layer, merge
-from robust_transfer.contracts import Algorithm, BaselineCandidate, FromScratch, Situation
+from robust_transfer.contracts import (
+    Algorithm,
+    BaselineCandidate,
+    FromAuxiliary,
+    FromScratch,
+    Situation,
+)
 from robust_transfer.errors import require
 from robust_transfer.experiment.prepare.defaults import algorithms, name_in, without_blanks
 from robust_transfer.experiment.prepare.job import Job
@@ -70,7 +76,7 @@ def baseline_settings(job: Job, changes: Layer) -> Layer:
     inherited = Layer(names).under(without_blanks(Layer(own, job.layer.folders)))
     if _starts_from_nothing(job, inherited.under(changes)):
         own.pop("auxiliary", None)
-        if hasattr(job.config.representation, "for_auxiliary"):
+        if isinstance(job.config.representation, FromAuxiliary):
             own.pop("representation", None)
         inherited = Layer(names).under(without_blanks(Layer(own, job.layer.folders)))
     return inherited.under(changes).under(Layer({"baselines": {}}))

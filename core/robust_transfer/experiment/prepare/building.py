@@ -10,7 +10,7 @@ from robust_transfer.config.convert import Converter, check_keys
 from robust_transfer.config.layers import ConfigSource, Layer, read
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Dataset, Setup, Situation, Tasks, Threat
+from robust_transfer.contracts import Dataset, FromAuxiliary, Setup, Situation, Tasks, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
 from robust_transfer.experiment.prepare.checks import check_job, check_tasks
@@ -132,9 +132,8 @@ def _job(
     algorithm, threat = config.algorithm, config.threat
     fitted = fit_threat(threat, tasks)
     config = replace(config, threat=fitted.threat)
-    bind = getattr(config.representation, "for_auxiliary", None)
-    if bind:
-        config = replace(config, representation=bind(library.models))
+    if bound := isinstance(config.representation, FromAuxiliary):
+        config = replace(config, representation=config.representation.for_auxiliary(library.models))
     setup = Setup(
         config.threat,
         config.attack,
@@ -145,7 +144,7 @@ def _job(
         library.models,
     )
     warnings = [*registry.problems, *tasks.warnings, *library.warnings, *library.caveats]
-    if library.models and not (bind or getattr(algorithm, "uses_auxiliary", False)):
+    if library.models and not (bound or getattr(algorithm, "uses_auxiliary", False)):
         warnings.append(
             f"The algorithm {registry.name_of(algorithm)!r} does not use the auxiliary models. "
             f"Use {_users_of_auxiliary(registry)}, or a representation that is built from them."

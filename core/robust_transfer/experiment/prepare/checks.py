@@ -15,6 +15,7 @@ from robust_transfer.contracts import (
     Task,
     Tasks,
     Training,
+    kinds_of,
 )
 from robust_transfer.errors import InputError, PluginError, require
 from robust_transfer.evaluation.curve import threats_by_size
@@ -77,7 +78,7 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
     threat, target = config.threat, tasks.train
     for task in [target, *tasks.sources]:
         require(
-            task.kind in getattr(config.loss, "kinds", [task.kind]),
+            task.kind in kinds_of(config.loss),
             f"The loss {registry.name_of(config.loss)!r} does not suit "
             f"the {task.kind} task {task.name!r}.",
         )

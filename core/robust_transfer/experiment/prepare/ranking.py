@@ -8,7 +8,7 @@ import torch
 
 from robust_transfer.bounds.independence import repeated_rows
 from robust_transfer.config.ranking import RankingConfig
-from robust_transfer.contracts import Ranked, Task
+from robust_transfer.contracts import Ranked, Task, is_frozen
 from robust_transfer.errors import InputError, PluginError, require
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.randomness import stream
@@ -38,7 +38,7 @@ def check_ranking(job: Job) -> None:
     what = "auxiliary models" if _ranks_models(job) else "source tasks"
     require(count, f"ranking: the algorithm {name!r} ranks {what}, and the run has none.")
     require(
-        _ranks_models(job) or not getattr(job.setup.representation, "frozen", False),
+        _ranks_models(job) or not is_frozen(job.setup.representation),
         "ranking: a frozen representation learns nothing from source tasks.",
     )
     require(rows > 1, "ranking needs at least 2 training rows.")

@@ -1,10 +1,11 @@
 """The best predictor that ignores its input. No attack can move it, so it is the bar to clear."""
 
 import torch
-from scipy.optimize import minimize, minimize_scalar
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from robust_transfer.contracts import Scoring, Task
+from robust_transfer.solvers.lbfgs import minimise
 
 
 def constant_metrics(train: Task, test: Task, scoring: Scoring) -> dict[str, float]:
@@ -48,13 +49,5 @@ def _least_loss(train: Task, scoring: Scoring) -> Tensor:
         )
         return torch.tensor([found.x], dtype=torch.float64)
 
-    def with_gradient(point: object) -> tuple[float, object]:
-        outputs = torch.tensor(point, requires_grad=True)
-        with torch.enable_grad():
-            value = risk(outputs)
-        return float(value.detach()), torch.autograd.grad(value, outputs)[0].numpy()
-
     priors = torch.full((train.outputs,), 1e-6, dtype=torch.float64).index_put((labels,), shares)
-    return torch.from_numpy(
-        minimize(with_gradient, priors.log().numpy(), jac=True, method="L-BFGS-B").x
-    )
+    return minimise(risk, priors.log(), steps=1000)

@@ -4,6 +4,7 @@ Any attack will do. One that can carry on from its last points takes only a few 
 """
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -17,9 +18,9 @@ from robust_transfer.nn import Frozen
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.nn.enclosed_rows import head_weights
 from robust_transfer.solvers.declarations import (
+    confirmed_constants,
     confirmed_l1_ratio,
     continuation_of,
-    is_smooth_and_convex,
 )
 from robust_transfer.solvers.folds import fold_weights, held_out_mean
 from robust_transfer.solvers.heads.bank import SLOTS, Bank
@@ -36,8 +37,9 @@ _BOLDNESS = 0.6
 
 def suits_a_bank(body: nn.Module, task: Task, training: Training, setup: Setup) -> bool:
     """The bank is solved by L-BFGS, which needs a smooth convex problem, and must fit in memory."""
-    smooth = is_smooth_and_convex(setup.loss, task.kind, task.outputs)
-    if plain_loss(training, setup) != "attacked" or not smooth:
+    smooth = setup.loss.constants(1.0, task.kind, task.outputs).smoothness
+    convex = confirmed_constants(setup.loss, math.inf, task.kind, task.outputs).convex
+    if plain_loss(training, setup) != "attacked" or not (smooth and convex):
         return False
     with torch.no_grad():
         features = body(task.inputs(slice(1)).clone()).numel()
