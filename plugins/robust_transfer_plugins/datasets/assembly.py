@@ -50,7 +50,7 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Splits:
     sources: tuple[Part, ...]
     source_tests: tuple[Part, ...]
     target: Mapping[str, Part]
@@ -87,7 +87,7 @@ class Assembly(Splitting):
         require(self.source_size is None or self.source_size > 0, "source_size must be positive.")
         require(not (self.classes and self.class_groups), "Give classes or class_groups, not both.")
 
-    def plan(self, rows: Rows, generator: torch.Generator, *, hold_out: bool = True) -> Plan:
+    def plan(self, rows: Rows, generator: torch.Generator, *, hold_out: bool = True) -> Splits:
         """Which rows each task gets. Without `hold_out`, the target's rows all train."""
         # A seed for each choice, so that the target's split leaves the sources as they were.
         seeds = torch.randint(2**62, (3,), generator=generator).tolist()
@@ -112,7 +112,7 @@ class Assembly(Splitting):
             warnings.append(f"Sources with no training rows are left out: {listing(idle)}.")
         if not hold_out:
             whole = {"train": target, "test": target}
-            return Plan(used, held, whole, tuple(notes), tuple(warnings), ())
+            return Splits(used, held, whole, tuple(notes), tuple(warnings), ())
 
         labels = None if target.classes is None else Names(target.y, target.classes)
         split = self.divide(target.rows, labels, rows.layout, split_seed)
@@ -127,15 +127,15 @@ class Assembly(Splitting):
             f"{', '.join(sizes)} (split {digest.hexdigest()})."
         )
         caveats = (*split.caveats, *_shared_groups(rows.layout.groups, parts["test"], used))
-        return Plan(used, held, parts, tuple(notes), tuple(warnings), caveats)
+        return Splits(used, held, parts, tuple(notes), tuple(warnings), caveats)
 
-    def plan_as_sources(self, rows: Rows, seed: int) -> Plan:
+    def plan_as_sources(self, rows: Rows, seed: int) -> Splits:
         """Every task as a source for some other dataset's target."""
         notes = list(rows.notes)
         used, held = self._sources(self._parts(rows, notes), rows, seed)
-        return Plan(used, held, {}, tuple(notes), rows.warnings, ())
+        return Splits(used, held, {}, tuple(notes), rows.warnings, ())
 
-    def build(self, plan: Plan, read: Callable[[Array], Tensor], inputs: Inputs) -> Tasks:
+    def build(self, plan: Splits, read: Callable[[Array], Tensor], inputs: Inputs) -> Tasks:
         """The tasks of a plan. `read` gives the inputs of the rows that it is asked for."""
         target = {use: part.task(read(part.rows)) for use, part in plan.target.items()}
         return Tasks(

@@ -19,7 +19,7 @@ from robust_transfer_plugins.datasets import (
     table_new_rows,
     table_subjects,
 )
-from robust_transfer_plugins.datasets.assembly import Plan, Rows
+from robust_transfer_plugins.datasets.assembly import Rows, Splits
 from robust_transfer_plugins.datasets.labels import Labelled
 from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
 from robust_transfer_plugins.datasets.splitting import TRAIN, USES, Layout
@@ -380,7 +380,7 @@ def _new_categories(found: Sequence[Feature], fitted: Sequence[Feature], rows: A
     return warnings
 
 
-def _by_use(plan: Plan) -> dict[str, Array]:
+def _by_use(plan: Splits) -> dict[str, Array]:
     held_out = [part.rows for use, part in plan.target.items() if use != "train"]
     train = plan.target["train"].rows
     return {"reference": plan.reference, "train": train, "held_out": np.concatenate(held_out)}
