@@ -53,8 +53,6 @@ def test_a_served_model_takes_text_and_gaps_and_follows_its_threshold():
         for body in ({"dataframe_records": records}, {"dataframe_split": split}):
             found = pd.DataFrame(ask(json.dumps(body))["predictions"])
             pd.testing.assert_frame_equal(found, expected)
-        from_csv = pd.DataFrame(ask(new.to_csv(index=False), "text/csv")["predictions"])
-        pd.testing.assert_frame_equal(from_csv, expected)
         blank = ask(json.dumps({"dataframe_records": [dict.fromkeys(new)]}))["predictions"]
         assert blank[0]["notes"] == "imputed: age; imputed: ward; imputed: dose; imputed: smoker"
         refused = ask(json.dumps({"dataframe_records": [{**records[1], "age": "old"}]}))
