@@ -72,6 +72,17 @@ _HOMES = {
     )
     for old, new in moved.items()
 }
+_BUILT_INS = "robust_transfer_plugins"
+_HOMES |= {
+    f"{_BUILT_INS}.bounds.{old}": f"{_BUILT_INS}.algorithms.{new}"
+    for old, new in (
+        ("mtrl", "mtrl_theory.bounds"),
+        ("pacbayes", "pacbayes_theory.bounds"),
+        ("psat", "psat_theory.bounds"),
+        ("rerm", "arerm_theory.bounds"),
+        ("stability", "arerm_theory.stability"),
+    )
+}
 
 
 class MovedModules:

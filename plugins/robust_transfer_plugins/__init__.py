@@ -1,20 +1,20 @@
 """The built-in plugins. They register through the same entry point group as anyone's.
 
-Each folder is one kind. A file in it offers its classes in a dict called `OFFERS`.
+Each folder is one kind. A file in it offers its classes in a dict called `OFFERS`. An algorithm's
+own bounds and quantities lie beside it, so those two kinds use `BOUNDS` and `QUANTITIES` there.
 """
 
 from importlib import import_module
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from robust_transfer import hookimpl
 
 
-def _offers(folder: str) -> dict[str, type]:
+def _offers(folder: str, table: str = "OFFERS") -> dict[str, type]:
     package = import_module(f"{__name__}.{folder}")
-    modules = [
-        import_module(f"{package.__name__}.{m.name}") for m in iter_modules(package.__path__)
-    ]
-    return {name: cls for module in modules for name, cls in getattr(module, "OFFERS", {}).items()}
+    found = walk_packages(package.__path__, f"{package.__name__}.")
+    modules = [import_module(module.name) for module in found]
+    return {name: cls for module in modules for name, cls in getattr(module, table, {}).items()}
 
 
 @hookimpl
@@ -54,7 +54,12 @@ def register_algorithms() -> dict[str, type]:
 
 @hookimpl
 def register_bounds() -> dict[str, type]:
-    return _offers("bounds")
+    return _offers("bounds") | _offers("algorithms", "BOUNDS")
+
+
+@hookimpl
+def register_quantities() -> dict[str, type]:
+    return _offers("quantities", "QUANTITIES") | _offers("algorithms", "QUANTITIES")
 
 
 @hookimpl

@@ -8,16 +8,17 @@ import pytest
 import torch
 from torch import nn
 
-from robust_transfer.bounds.estimators import constants, diversity, networks, rademacher
-from robust_transfer.bounds.estimators.best import best_head_losses, cross_fitted_losses
-from robust_transfer.bounds.estimators.estimate import mean_of
-from robust_transfer.bounds.estimators.geometry import euclidean_radius, over_domain
-from robust_transfer.bounds.estimators.heads import best_head, head_class
-from robust_transfer.bounds.estimators.stability import on_average_stability
 from robust_transfer.contracts import Task
 from robust_transfer.nn.affine import linear_layer
+from robust_transfer.solvers.rademacher import margin_complexity
+from robust_transfer.theory.estimate import mean_of
 from robust_transfer_plugins.losses.margin import Logistic
 from robust_transfer_plugins.losses.residual import Squared
+from robust_transfer_plugins.quantities.estimators import constants, diversity, networks, rademacher
+from robust_transfer_plugins.quantities.estimators.best import best_head_losses, cross_fitted_losses
+from robust_transfer_plugins.quantities.estimators.geometry import euclidean_radius, over_domain
+from robust_transfer_plugins.quantities.estimators.heads import best_head, head_class
+from robust_transfer_plugins.quantities.estimators.stability import on_average_stability
 from robust_transfer_plugins.threats.balls import L1, L2, Linf
 
 softplus = nn.functional.softplus
@@ -92,7 +93,7 @@ def test_margin_complexity_is_the_mean_over_every_sign_vector(order, radius):
     margins = (2 * task.y - 1) * (weights @ task.x.T) - reach
     signs = torch.tensor(list(itertools.product((-1.0, 1.0), repeat=6)))
     true = float((signs @ margins.T).amax(dim=1).mean() / 6)
-    found = rademacher.margin_complexity(
+    found = margin_complexity(
         x=task.x,
         y=task.y,
         weight_radius=2,

@@ -129,7 +129,8 @@ def test_a_training_row_among_the_sources_voids_the_guarantees(shared):
 
 def test_a_solver_s_hooks_give_curves_but_no_stability_before_it_ends():
     learner, model = learn(square())
-    learner.ledger.facts.clear()
+    for late in ("suboptimality", "hypothesis_norm", "auxiliary_loss"):
+        del learner.ledger.facts[late]
     metrics = bounds_in_training(learner, SolverStage("target", model, [], lambda: (0, True), 1))
     assert {"bound/htl_theorem_a5/theoretical", "bound/htl_theorem_a5/empirical"} <= metrics.keys()
     assert not any("stability" in name for name in metrics)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 from rich.console import Console
 
-from robust_transfer.bounds import quantities
+from robust_transfer.bounds.measured import MEASURED
 from robust_transfer.bounds.records import bound_metrics, evaluate_bounds
 from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.contracts import BoundValue, Quantity
@@ -71,7 +71,7 @@ def test_shots_violate_independence_only_for_bounds_on_the_training_rows(evidenc
 
 
 def test_a_formula_outside_its_domain_is_a_violated_condition(evidence, monkeypatch):
-    monkeypatch.setitem(quantities.all_providers(), "many", lambda _: Quantity(1e6, "exact"))
+    monkeypatch.setitem(MEASURED, "many", lambda _: Quantity(1e6, "exact"))
     record, warnings = record_of(Reads(("many",)), evidence)
     assert (record["conditions"], record["theoretical"]) == ({"few rows": "violated"}, None)
     assert not warnings
@@ -80,7 +80,7 @@ def test_a_formula_outside_its_domain_is_a_violated_condition(evidence, monkeypa
 
 def test_a_quantity_that_fails_is_tried_once_and_stops_nothing(evidence, monkeypatch):
     calls = []
-    monkeypatch.setitem(quantities.all_providers(), "odd", lambda _: calls.append(1) or 1 / 0)
+    monkeypatch.setitem(MEASURED, "odd", lambda _: calls.append(1) or 1 / 0)
     bounds = {"a": Reads(("odd",)), "b": Reads(("odd",)), "c": Reads()}
     records, warnings = evaluate_bounds(bounds, evidence)
     assert [record["theoretical"] for record in records] == [None, None, 0.3001]

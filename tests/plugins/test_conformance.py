@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from robust_transfer.conformance.suite import check_entry, check_plugins
+from robust_transfer.conformance.suite import check_entry, check_plugins, to_check
 from robust_transfer.contracts import PROTOCOLS
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.hooks import KINDS
@@ -13,12 +13,12 @@ from robust_transfer.registry import discover
 from small import command, plugin_file
 
 REGISTRY = discover()
-# These depend on the user's files, on an extra, or on one kind of run.
-MAY_SKIP = {"dataset", "bound"}
+# These depend on the user's files, or on an extra.
+MAY_SKIP = {"dataset"}
 MAY_SKIP_BY_NAME = {"foolbox", "pretrained"}
 
 
-@pytest.mark.parametrize("entry", REGISTRY.entries, ids=lambda e: f"{e.kind}-{e.name}")
+@pytest.mark.parametrize("entry", to_check(REGISTRY), ids=lambda e: f"{e.kind}-{e.name}")
 def test_every_built_in_keeps_its_contract(entry):
     outcome = check_entry(entry, REGISTRY)
     may_skip = entry.kind in MAY_SKIP or entry.name in MAY_SKIP_BY_NAME
@@ -29,7 +29,7 @@ def test_every_built_in_keeps_its_contract(entry):
 def test_a_scaffold_passes_the_check_and_fits_the_quickstart(kind, capsys):
     code, out, _ = command(capsys, "plugins", "new", kind, "my_idea")
     assert code == 0
-    assert [outcome.status for outcome in check_plugins(Path("my_idea.py"))] == ["ok"]
+    assert {outcome.status for outcome in check_plugins(Path("my_idea.py"))} == {"ok"}
     overrides = out.splitlines()[-1].split("my_idea.py ")[1].replace('"', "").split()
     assert prepare("quickstart", overrides, ["my_idea.py"]).registry.names(kind).count("my_idea")
 

@@ -2,26 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from robust_transfer.contracts import Fitted, RunOutline, Task, Unavailable
+from robust_transfer.contracts import Effort, Fitted, RunOutline, SourceParts, Task, Unavailable
+from robust_transfer.contracts.quantity import Split
 from robust_transfer.evaluation import Plan, Report, assess
+from robust_transfer.evaluation.subject import placement
 from robust_transfer.randomness import stream
-
-Split = Literal["train", "heldout"]
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How much the estimators may do. The fields are the `evaluation` keys of those names."""
-
-    sign_draws: int = 2
-    stability_refits: int = 0
-    diversity_pool: int = 0
-    best_in_class: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +34,22 @@ class Evidence:
     reports: dict[str, Report] = field(default_factory=dict)
     effort: Effort = field(default_factory=Effort)
     algorithm: Any = None
-    """The configured algorithm, for settings that it does not record."""
+    source_parts: SourceParts | Exception = field(default_factory=SourceParts)
+    """As they were before `adapt` ran, or else what went wrong in handing them over."""
+    threat_saw_target: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return placement(self.model, self.train.x)[0]
+
+    def tensors(self, task: Task) -> tuple[Tensor, Tensor]:
+        device, dtype = placement(self.model, task.x)
+        y = task.y.to(device, dtype) if task.y.is_floating_point() else task.y.to(device)
+        return task.inputs().to(device, dtype), y
 
     def generator(self, label: str) -> torch.Generator:
         """A random stream of its own, on the device that holds the model."""
-        device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
-        return stream(self.plan.seed, "bounds", label, device=device)
+        return stream(self.plan.seed, "bounds", label, device=self.device)
 
     def task(self, split: Split) -> Task:
         task = self.train if split == "train" else self.heldout

@@ -3,41 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.contracts import Condition, Quantity, Task
-from robust_transfer.nn import Frozen, chain
-
-
-def fixed_body(evidence: Evidence) -> nn.Module | None:
-    """The model's representation, if it is a linear head on exactly what was transferred."""
-    model = evidence.model
-    if type(model) is not nn.Sequential or len(model) != 2 or type(model[0]) is not Frozen:
-        return None
-    body, head = model
-    if type(head) is not nn.Linear or head.bias is None:
-        return None
-    original = getattr(evidence.transferred, "body", None)
-    if not isinstance(original, nn.Module):
-        representation = evidence.outline.setup.representation
-        if not getattr(representation, "frozen", False):
-            return None
-        original = representation.build(evidence.train.shape)
-    ours, theirs = ([*module.state_dict().values()] for module in (body, original))
-    same = (
-        [type(layer) for layer in chain(body)] == [type(layer) for layer in chain(original)]
-        and len(ours) == len(theirs)
-        and all(
-            torch.equal(a.cpu(), b.cpu().to(a.dtype)) for a, b in zip(ours, theirs, strict=True)
-        )
-    )
-    return body if same else None
 
 
 def threat_is_fixed(evidence: Evidence) -> bool:
     """False when the threat's size was measured on the target's rows."""
-    return "target" not in (getattr(evidence.outline.setup.threat, "scale_origin", None) or "")
+    return not evidence.threat_saw_target
 
 
 def choice_of_sources(evidence: Evidence, inputs: Mapping[str, Quantity]) -> dict[str, Condition]:
@@ -46,10 +20,10 @@ def choice_of_sources(evidence: Evidence, inputs: Mapping[str, Quantity]) -> dic
     The choice read every source's rows, and the training rows unless others were set aside.
     """
     by, conditions = evidence.outline.facts.get("sources_chosen_by"), dict[str, Condition]()
-    if by and any(quantity.rows == "train" for quantity in inputs.values()):
+    if by and any("train" in (q.rows, *q.rows_read) for q in inputs.values()):
         unseen = by == "rows set aside"
         conditions["sources chosen without the training rows"] = "met" if unseen else "violated"
-    if by and any(name.startswith("source/") for name in inputs):
+    if by and any(n.startswith("source/") or "source" in q.rows_read for n, q in inputs.items()):
         conditions["source tasks fixed in advance"] = "violated"
     return conditions
 

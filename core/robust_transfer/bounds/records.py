@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Literal
 
-from robust_transfer.bounds.checks import check_run
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.bounds.independence import choice_of_sources
 from robust_transfer.bounds.quantities import Quantities
-from robust_transfer.contracts import Bound, BoundValue, Quantity, RunOutline, Unavailable
+from robust_transfer.contracts import (
+    Bound,
+    BoundValue,
+    ForSomeRuns,
+    Measuring,
+    Quantity,
+    RunOutline,
+    Unavailable,
+)
 from robust_transfer.registry import Registry
 from robust_transfer.theory.conditions import ConditionViolated
 
@@ -34,7 +41,7 @@ def choose_bounds(
 
 def _applies(bound: Bound, outline: RunOutline) -> bool:
     try:
-        return not hasattr(bound, "applies") or bool(bound.applies(outline))
+        return not isinstance(bound, ForSomeRuns) or bool(bound.applies(outline))
     except Exception:
         return True  # `evaluate_bounds` asks again, and reports the fault under the bound's name
 
@@ -66,11 +73,11 @@ def evaluate_bounds(
     quantities, records, warnings = quantities or Quantities(evidence), [], []
     for name, bound in bounds.items():
         try:
-            if hasattr(bound, "applies"):
+            if isinstance(bound, ForSomeRuns):
                 bound.applies(evidence.outline)
-            outline = replace(evidence.outline, checks=quantities.shared(check_run))
-            declared = _Declared(quantities, (*bound.needs, *getattr(bound, "measures", ())))
-            value = bound.evaluate(declared, outline)
+            measures = bound.measures if isinstance(bound, Measuring) else ()
+            declared = _Declared(quantities, (*bound.needs, *measures))
+            value = bound.evaluate(declared, quantities.outline)
             inputs = {key: q for key, q in declared.read.items() if key in bound.needs}
             records.append(_record(name, value, inputs, evidence))
         except Unavailable as error:
@@ -127,7 +134,7 @@ def _record(
     trusted = {key: Quantity(v, "assumed", optimistic=True) for key, v in value.settings.items()}
     inputs = {**inputs, **trusted}
     conditions = dict(value.conditions)
-    on_training_rows = any(quantity.rows == "train" for quantity in inputs.values())
+    on_training_rows = any("train" in (q.rows, *q.rows_read) for q in inputs.values())
     if on_training_rows and INDEPENDENT in conditions:
         if evidence.outline.sampling == "shots":
             conditions[INDEPENDENT] = "violated"

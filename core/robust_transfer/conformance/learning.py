@@ -1,78 +1,81 @@
-"""Contract checks for the plugins that a model is trained from, and for bounds."""
-
-import copy
-from dataclasses import fields, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+"""Contract checks for the plugins that a model is trained from."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from robust_transfer.config.layers import Layer
 from robust_transfer.conformance.verdicts import NotTried, expect
 from robust_transfer.contracts import (
-    Algorithm,
-    Bound,
+    Constrained,
     Dataset,
+    LipschitzBounded,
     Loss,
     Regularizer,
     Representation,
     Scoring,
-    TaskKind,
-    Training,
+    WithWorstCase,
+    kinds_of,
 )
-from robust_transfer.errors import InputError, PluginError
-from robust_transfer.evaluation import assess
-from robust_transfer.experiment.prepare import prepare_layer
+from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare.checks import check_tasks, every_task
 from robust_transfer.experiment.prepare.provenance import fingerprint
-from robust_transfer.experiment.results.measure import plan_of
-from robust_transfer.experiment.results.theory import final_bounds
-from robust_transfer.experiment.running.learning import Learner
-from robust_transfer.nn.graph import to_graph
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
-from robust_transfer.training.devices import World
-from robust_transfer.training.fitter import Ledger
 
 _SLACK = 1 + 1e-6
+_SHAPES = ((12,), (1, 8, 8), (1, 28, 28), (3, 32, 32))
+_LARGE_SHAPES = ((3, 64, 64), (3, 224, 224))
 
 
 def check_representation(representation: Representation, registry: Registry) -> str:
-    accepted = []
-    for shape in ((12,), (1, 8, 8)):
+    """On each usual shape of input that it can process. Large images are a last resort."""
+    accepted: list[tuple[int, ...]] = []
+    crashes: list[Exception] = []
+    own = getattr(representation, "example_shape", None)
+    for shape in [tuple(own)] if own else (*_SHAPES, *_LARGE_SHAPES):
+        if accepted and shape in _LARGE_SHAPES:
+            break
+        x, other = torch.rand(2, 4 if shape in _LARGE_SHAPES else 50, *shape)
         try:
             module = representation.build(shape).eval()
+            with torch.no_grad():
+                module(x)
         except InputError:
             continue
-        with torch.no_grad():
-            if hasattr(representation, "constrain"):
-                representation.constrain(module)
-            x, other = torch.rand(2, 50, *shape)
-            features = module(x)
-            expect(features.ndim == 2 and len(features) == 50, "features must be (rows, k)")
-            expect(features.isfinite().all(), "features must be finite")
-            expect(
-                torch.allclose(module(x[:1]), features[:1], atol=1e-5),
-                "a row's features depend on other rows",
-            )
-            limit = (
-                representation.lipschitz(module) if hasattr(representation, "lipschitz") else None
-            )
-            stretch = (features - module(other)).norm(dim=1) / (x - other).flatten(1).norm(dim=1)
-            expect(
-                limit is None or stretch.max() <= limit * 1.001,
-                "it stretches more than lipschitz says",
-            )
+        except Exception as error:  # a network for images need not say that it is one
+            crashes.append(error)
+            continue
+        _check_features(representation, module, x, other)
         accepted.append(shape)
+    if not accepted and crashes:
+        raise crashes[-1]
     if not accepted:
-        raise NotTried("it accepts neither flat inputs nor 8×8 images")
-    return f"gives features for inputs {' and '.join(map(str, accepted))}"
+        raise NotTried(
+            "it refuses every usual shape; a class attribute `example_shape` can name one"
+        )
+    return f"gives features for inputs {', '.join(map(str, accepted))}"
+
+
+@torch.no_grad()
+def _check_features(
+    representation: Representation, module: nn.Module, x: Tensor, other: Tensor
+) -> None:
+    if isinstance(representation, Constrained):
+        representation.constrain(module)
+    features = module(x)
+    expect(features.ndim == 2 and len(features) == len(x), "features must be (rows, k)")
+    expect(features.isfinite().all(), "features must be finite")
+    alone = torch.allclose(module(x[:1]), features[:1], atol=1e-5 * max(1, features.abs().max()))
+    expect(alone, "a row's features depend on other rows")
+    if isinstance(representation, LipschitzBounded):
+        limit = representation.lipschitz(module)
+        stretch = (features - module(other)).norm(dim=1) / (x - other).flatten(1).norm(dim=1)
+        expect(
+            limit is None or stretch.max() <= limit * 1.001, "it stretches more than lipschitz says"
+        )
 
 
 def check_loss(loss: Loss, registry: Registry) -> str:
-    kinds: tuple[TaskKind, ...] = getattr(loss, "kinds", ("binary", "multiclass", "regression"))
+    kinds = kinds_of(loss)
     for kind in kinds:
         width, scoring = 4 if kind == "multiclass" else 1, Scoring(kind, loss)
         y = (
@@ -112,7 +115,7 @@ def check_loss(loss: Loss, registry: Registry) -> str:
         )
         raised = loss.value(scores[0] + torch.rand_like(scores[0]), kind)
         expect(not claims.decreasing or (raised <= values[0] + 1e-9).all(), "it is not decreasing")
-        if hasattr(loss, "worst"):
+        if isinstance(loss, WithWorstCase):
             worst = loss.worst(scores[0] - 0.5, scores[0] + 1, kind)
             expect((raised <= worst + 1e-9).all(), "a point of the box costs more than worst says")
     return f"its constants hold for {', '.join(kinds)}"
@@ -142,78 +145,3 @@ def check_dataset(dataset: Dataset, registry: Registry) -> str:
     same = fingerprint(every_task(first)) == fingerprint(every_task(dataset.load(stream(0))))
     expect(same, "the same generator must give the same tasks")
     return f"{len(first.sources)} sources and a {first.train.kind} target, the same for one seed"
-
-
-def _learner(registry: Registry, **settings: Any) -> Learner:
-    config = {
-        "data": {
-            "name": "synthetic",
-            "dimension": 6,
-            "sources": 2,
-            "source_size": 30,
-            "test_size": 100,
-        },
-        "threat": {"name": "linf", "eps": 0.01},
-        "representation": {"name": "linear", "features": 3},
-        "baselines": {},
-        **settings,
-    }
-    return Learner(prepare_layer(Layer(config), registry), World(), Ledger())
-
-
-def _shortened(algorithm: Any) -> Any:
-    stages = {f.name: getattr(algorithm, f.name) for f in fields(algorithm)}
-    return replace(
-        algorithm, **{k: replace(v, epochs=2) for k, v in stages.items() if isinstance(v, Training)}
-    )
-
-
-def check_algorithm(algorithm: Algorithm, registry: Registry) -> str:
-    try:
-        learner = _learner(
-            registry, algorithm=_shortened(algorithm), **getattr(algorithm, "example_config", {})
-        )
-    except PluginError:
-        raise
-    except InputError as error:
-        raise NotTried(f"it refuses the example run ({error})") from error
-    model, test = learner.learn(), learner.job.tasks.test
-    transferred = (
-        learner.transferred if isinstance(learner.transferred, nn.Module) else nn.Identity()
-    )
-    before = copy.deepcopy(transferred.state_dict())
-    with torch.no_grad():
-        outputs = model(test.x)
-    expect(
-        outputs.numel() == len(test) and outputs.isfinite().all(),
-        "the model must give one finite logit a row",
-    )
-    again = learner.refit(learner.job.tasks.train, "adapt")
-    expect(
-        all(torch.equal(v, before[k]) for k, v in transferred.state_dict().items()),
-        "adapt changed what was transferred",
-    )
-    expect(torch.equal(again(test.x), outputs), "adapt must give the same model for the same seed")
-    to_graph(model)
-    return "adapts repeatably to a model that can be stored"
-
-
-def check_bound(bound: Bound, registry: Registry) -> str:
-    brief = {"source": {"epochs": 2}, "target": {"epochs": 2}}
-    learner = _learner(registry, bounds=[bound], algorithm=brief)
-    job = learner.job
-    if hasattr(bound, "applies") and not bound.applies(job.outline()):
-        raise NotTried("it does not apply to the example run")
-    model = learner.learn()
-    reports = {
-        name: assess(model, getattr(job.tasks, name), plan_of(job)) for name in ("train", "test")
-    }
-    with TemporaryDirectory() as folder:
-        (record,), failures = final_bounds(learner, model, reports, Path(folder))
-    expect(not failures, " ".join(failures))
-    expect("there is no quantity" not in (record["reason"] or ""), str(record["reason"]))
-    return (
-        f"gives {record['theoretical']:.4g}"
-        if record["theoretical"] is not None
-        else f"withholds its number ({record['reason']})"
-    )

@@ -17,6 +17,7 @@ _USAGE = {
     "attack": "evaluation.attacks=$name",
     "certifier": "evaluation.certifiers=$name",
     "bound": "bounds=$name",
+    "quantity": "bounds=${name}_bound",
     "dataset": "data=$name representation=mlp",
 }
 

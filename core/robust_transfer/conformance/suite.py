@@ -1,15 +1,15 @@
 """Running each plugin through the checks for its kind."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from robust_transfer.config.convert import Converter, default_of
-from robust_transfer.conformance import learning, robustness
+from robust_transfer.conformance import algorithm, learning, robustness, theory
+from robust_transfer.conformance.examples import example_of
 from robust_transfer.conformance.verdicts import NotTried
-from robust_transfer.errors import InputError, PluginError, cause_of
+from robust_transfer.errors import PluginError, cause_of
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import Entry, Registry, discover
 
@@ -20,8 +20,9 @@ CHECKS: dict[str, Callable[[Any, Registry], str]] = {
     "representation": learning.check_representation,
     "loss": learning.check_loss,
     "regularizer": learning.check_regularizer,
-    "algorithm": learning.check_algorithm,
-    "bound": learning.check_bound,
+    "algorithm": algorithm.check_algorithm,
+    "bound": theory.check_bound,
+    "quantity": theory.check_quantity,
     "dataset": learning.check_dataset,
 }
 
@@ -32,6 +33,7 @@ class Outcome:
     name: str
     status: Literal["ok", "skipped", "FAILED"]
     detail: str
+    built_in: bool = False
 
 
 def check_plugins(file: Path | None = None) -> list[Outcome]:
@@ -40,35 +42,28 @@ def check_plugins(file: Path | None = None) -> list[Outcome]:
     registry = discover([file] if file else [])
     if problems := [problem for problem in registry.problems if problem not in known]:
         raise PluginError(" ".join(problems))
-    return [check_entry(e, registry) for e in registry.entries if e.owner.path or not file]
+    return [check_entry(e, registry) for e in to_check(registry) if e.owner.path or not file]
+
+
+def to_check(registry: Registry) -> list[Entry]:
+    """Every entry, except that one check covers all the names of a quantity's class."""
+    keys = (
+        (e.kind, e.cls if e.kind == "quantity" else (e.name, e.owner)) for e in registry.entries
+    )
+    first: dict[object, Entry] = {}
+    for key, entry in zip(keys, registry.entries, strict=True):
+        first.setdefault(key, entry)
+    return list(first.values())
 
 
 def check_entry(entry: Entry, registry: Registry) -> Outcome:
+    outcome = partial(
+        Outcome, entry.kind, entry.name, built_in=entry.owner.name == "robust-transfer"
+    )
     try:
         with isolated(0):
-            detail = CHECKS[entry.kind](example_of(entry, registry), registry)
+            return outcome("ok", CHECKS[entry.kind](example_of(entry, registry), registry))
     except NotTried as reason:
-        return Outcome(entry.kind, entry.name, "skipped", str(reason))
+        return outcome("skipped", str(reason))
     except Exception as error:
-        return Outcome(entry.kind, entry.name, "FAILED", cause_of(error))
-    return Outcome(entry.kind, entry.name, "ok", detail)
-
-
-def example_of(entry: Entry, registry: Registry) -> Any:
-    """The plugin with its defaults, and the settings in its class attribute `example`."""
-    required = [
-        f.name
-        for f in dataclasses.fields(entry.cls)
-        if f.init and default_of(f) is dataclasses.MISSING
-    ]
-    settings = {**({"eps": 0.1} if "eps" in required else {}), **getattr(entry.cls, "example", {})}
-    if missing := [name for name in required if name not in settings]:
-        raise NotTried(
-            f"it needs {', '.join(missing)}; a class attribute `example` can supply that"
-        )
-    try:
-        return Converter(registry).build(entry.cls, settings, entry.name)
-    except InputError as error:
-        if hasattr(entry.cls, "example") or isinstance(error, PluginError):
-            raise
-        raise NotTried(f"it needs settings ({error})") from error
+        return outcome("FAILED", cause_of(error))

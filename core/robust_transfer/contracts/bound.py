@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from robust_transfer.contracts.algorithm import Setup
 from robust_transfer.contracts.data import TaskKind
 
 Condition = Literal["met", "assumed", "violated"]
+Rows = Literal["none", "source", "train", "heldout"]
 
 
 class Unavailable(LookupError):
@@ -21,13 +22,16 @@ class Quantity:
     value: float
     origin: Literal["exact", "upper_bound", "lower_bound", "estimate", "assumed"]
     interval: tuple[float, float] | None = None
-    rows: Literal["none", "source", "train", "heldout"] = "none"
+    rows: Rows = "none"
+    """The last kind of rows, in this order, that it depends on. The host corrects it upwards."""
     optimistic: bool = False
     """Whether its error can make an upper bound look better than it is."""
     errs: Literal["up", "down", "either"] | None = None
     """Which way an estimate tends to miss."""
     note: str | None = None
     """How it was obtained."""
+    rows_read: tuple[Rows, ...] = field(default=(), kw_only=True)
+    """Every kind of rows that was read to compute it. The host fills this in."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,10 @@ class RunOutline:
     """Conditions that the host checked on the model and its stages. Empty before training."""
     stability_refits: int = 0
     """How many neighbouring samples the run retrains on, to measure stability."""
+    shape: tuple[int, ...] = ()
+    """Of one input."""
+    claims: frozenset[str] = frozenset()
+    """The names of the results that the algorithm claims."""
 
 
 @dataclass(frozen=True)
@@ -77,9 +85,7 @@ class BoundValue:
 
 
 class Bound(Protocol):
-    """A theorem. Optional: `applies(run)`, whether `bounds: [auto]` includes it, and `measures`,
-    further quantities that it reads only for the measurement beside the bound.
-    """
+    """A theorem. It may also be `ForSomeRuns` and `Measuring`."""
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -87,3 +93,19 @@ class Bound(Protocol):
 
     def evaluate(self, quantities: Mapping[str, Quantity], run: RunOutline) -> BoundValue:
         """Reading a quantity computes it, once for all bounds, or raises Unavailable."""
+
+
+@runtime_checkable
+class ForSomeRuns(Protocol):
+    """A bound that `bounds: auto` adds only to the runs that it is about."""
+
+    def applies(self, run: RunOutline) -> bool: ...
+
+
+@runtime_checkable
+class Measuring(Protocol):
+    """A bound with a measurement beside it."""
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        """Quantities that it reads for the measurement alone. They cannot void a guarantee."""

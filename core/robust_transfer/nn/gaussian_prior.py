@@ -6,7 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from robust_transfer.contracts import SourceParts
 from robust_transfer.nn.multitask import MultiTask
+from robust_transfer.nn.parts import multitask_parts
 
 # Fixed before any data are seen. The guarantee pays for every entry, used or not.
 SCALES = tuple(2.0**-step for step in range(1, 9))
@@ -23,15 +25,15 @@ _ISOTROPIC_SHARE = 0.05
 def source_heads(transferred: object, outputs: int | None = None) -> Tensor | None:
     """The sources' heads with so many outputs, (heads, outputs, k + 1), if there are any.
 
+    `transferred` is a `MultiTask` or `SourceParts`.
     With no number given, each output of every head counts as a head.
     """
-    if not isinstance(transferred, MultiTask):
-        return None
-    groups = [heads.matrix().detach().cpu().double() for heads in transferred.all_heads()]
+    parts = multitask_parts(transferred) if isinstance(transferred, MultiTask) else transferred
+    heads = [head.cpu().double() for head in parts.heads] if isinstance(parts, SourceParts) else []
     if outputs is None:
-        groups = [group.flatten(0, 1)[:, None] for group in groups]
-    groups = [group for group in groups if group.shape[1] == (outputs or 1)]
-    return torch.cat(groups) if groups else None
+        heads = [row[None] for head in heads for row in head]
+    heads = [head for head in heads if len(head) == (outputs or 1)]
+    return torch.stack(heads) if heads else None
 
 
 @dataclass(frozen=True, eq=False)

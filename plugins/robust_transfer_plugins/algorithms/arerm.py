@@ -1,19 +1,11 @@
 """Adversarial regularised empirical risk minimisation (A-RERM; Wang and Arora, section 2.1).
 
-It minimises the mean robust loss of h + Σ β_j f_j, plus lam · Ω(h). The model that it returns is
-
-- `Sum(h, f_1, ..., f_k)` with the weights (1, β_1, ..., β_k), where each f_j is `Frozen`;
-- h alone, without auxiliary models;
-- `Sequential(features, Flatten, Linear)` with `biased`, where the layer holds w = u + h's weights.
-
-h is `Sequential(Frozen(features), Linear)`, followed in the two-layer network by ReLU and the
-frozen top layer. A kernel's Linear holds the centres' coefficients, so read its norm from the fact
-`hypothesis_norm`. In every case `transferred.functions` gives the f_j.
+It minimises the mean robust loss of h + Σ β_j f_j, plus lam · Ω(h).
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any, Literal
 
@@ -23,9 +15,11 @@ from torch import nn
 from robust_transfer.contracts import (
     Auxiliary,
     Fit,
+    ModelParts,
     Ranked,
     Setup,
     Situation,
+    SourceParts,
     Task,
     Threat,
     Training,
@@ -52,6 +46,7 @@ from robust_transfer_plugins.algorithms.transfer.classes import (
     fixed_beta,
     squared_feature_reach,
 )
+from robust_transfer_plugins.algorithms.transfer.parts import auxiliary_parts, hypothesis_parts
 from robust_transfer_plugins.algorithms.transfer.sources import (
     SOURCE_TRAINING,
     Transferred,
@@ -62,6 +57,11 @@ from robust_transfer_plugins.algorithms.transfer.sources import (
 Beta = tuple[float, ...] | Literal["cv", "learned"] | None
 _TRAINING = Training(min_steps=150, min_epochs=5, learning_rate=0.05)
 _SMALLEST_LAM = 1e-8
+CONVEX_RESULTS = (
+    *(f"htl_theorem_{number}" for number in ("2_1", "3_1", "3_2", "3_2_printed", "a1", "a5")),
+    *("htl_lemma_a3", "rerm_stability", "average_stability", "linear_complexity"),
+)
+"""The results about a linear or kernel hypothesis."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,6 +131,12 @@ class ARERM(HypothesisTransfer, Mixing):
     delta: float = 0.05
     """The confidence that λ* is computed for."""
 
+    @property
+    def claims(self) -> tuple[str, ...]:
+        if self.hypothesis == "two_layer":
+            return ("htl_lemma_a3", "htl_theorem_a6", "htl_theorem_a7")
+        return CONVEX_RESULTS
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_settings()
@@ -179,12 +185,11 @@ class ARERM(HypothesisTransfer, Mixing):
         else:
             lams = (usual if self.lam is None else self.lam,)
         penalty = self.choose(solver, lams, fit)
+        how = self.lam if isinstance(self.lam, str) else "fixed"
+        fit.record({**facts, "lam": penalty.lam, "lam_chosen_by": how, "beta": list(penalty.beta)})
         solution = solver.fit("target", penalty, fit)
         fit.record(
             {
-                **facts,
-                "lam": penalty.lam,
-                "lam_chosen_by": self.lam if isinstance(self.lam, str) else "fixed",
                 "beta": list(solution.beta),
                 "objective": self.target.objective,
                 "solver": solver.name,
@@ -193,6 +198,12 @@ class ARERM(HypothesisTransfer, Mixing):
             }
         )
         return solution.model
+
+    def model_parts(
+        self, transferred: Transferred, model: nn.Module, facts: Mapping[str, Any]
+    ) -> ModelParts:
+        parts = hypothesis_parts(transferred, model, facts)
+        return replace(parts, training=self.target, suboptimality=facts.get("suboptimality"))
 
     def _theorem_lam(self, solver: PredictorSolver, kappa: float | None, fit: Fit) -> float:
         """λ*, with estimates from the training rows in place of the population's quantities."""
@@ -292,6 +303,9 @@ class AuxiliaryAlone(Mixing):
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
         return transfer(sources, self.source, fit)
+
+    def source_parts(self, transferred: Transferred) -> SourceParts:
+        return auxiliary_parts(transferred)
 
     def adapt(self, transferred: Transferred, target_train: Task, fit: Fit) -> nn.Module:
         task, functions = target_train, transferred.functions

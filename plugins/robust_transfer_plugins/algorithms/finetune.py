@@ -9,12 +9,23 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Auxiliary, Fit, Ranked, Setup, Stage, Task, Threat, Training
+from robust_transfer.contracts import (
+    Auxiliary,
+    Fit,
+    Ranked,
+    Setup,
+    SourceParts,
+    Stage,
+    Task,
+    Threat,
+    Training,
+)
 from robust_transfer.errors import require
 from robust_transfer.nn import Frozen, Sum, unknown_layers
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.solvers.heads import Penalty, Predictor, counted, predictor_solver
 from robust_transfer_plugins.algorithms.heads.ranking import rank_models
+from robust_transfer_plugins.algorithms.transfer.parts import auxiliary_parts
 from robust_transfer_plugins.algorithms.transfer.sources import (
     SOURCE_TRAINING,
     Transferred,
@@ -90,6 +101,9 @@ class FineTune:
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
         return transfer(sources, self.source, fit)
+
+    def source_parts(self, transferred: Transferred) -> SourceParts:
+        return auxiliary_parts(transferred)
 
     def rank(
         self, transferred: Transferred, sources: Sequence[Task], target_train: Task, fit: Fit

@@ -2,18 +2,20 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 
 from robust_transfer.contracts import (
     Auxiliary,
     Fit,
+    ModelParts,
     Ranked,
     Setup,
     Situation,
+    SourceParts,
     Task,
     Threat,
     Training,
@@ -21,6 +23,7 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
+from robust_transfer.nn.parts import multitask_parts, split_head
 from robust_transfer.solvers import deal_folds, search_penalty
 from robust_transfer.solvers.heads import (
     HeadSolver,
@@ -69,6 +72,11 @@ class MTRL:
     lam_grid: tuple[float, ...] = _LAM_GRID
     """What `cv` tries. The default grid extends when the best value is at one of its ends."""
     folds: int = 5
+
+    claims: ClassVar[tuple[str, ...]] = (
+        *(f"mtrl_theorem_{number}" for number in range(1, 9)),
+        *("mtrl_lipschitz_rate", "mtrl_smooth_rate"),
+    )
 
     def __post_init__(self) -> None:
         require(self.folds > 1, "folds must be at least 2.")
@@ -135,6 +143,14 @@ class MTRL:
         if solver.name == "convex":
             fit.record({"suboptimality": solution.suboptimality})
         return solution.model
+
+    def source_parts(self, transferred: MultiTask | None) -> SourceParts:
+        return SourceParts() if transferred is None else multitask_parts(transferred)
+
+    def model_parts(
+        self, transferred: MultiTask | None, model: nn.Module, facts: Mapping[str, Any]
+    ) -> ModelParts:
+        return split_head(model, self.target)
 
     def _lam(self, solver: HeadSolver, task: Task, fit: Fit) -> float:
         """The given penalty, or the one with the least held-out robust loss."""

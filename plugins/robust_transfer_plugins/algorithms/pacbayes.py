@@ -45,6 +45,10 @@ class PacBayes:
 
     example: ClassVar[dict[str, Any]] = {"prior_size": 10, "steps": 5}
 
+    @property
+    def claims(self) -> tuple[str, ...]:
+        return ("pacbayes_single" if self.single_draw else "pacbayes",)
+
     def __post_init__(self) -> None:
         require(self.prior_size >= 0, "prior_size cannot be negative.")
         require(min(self.steps, self.draws) > 0, "steps and draws must be positive.")

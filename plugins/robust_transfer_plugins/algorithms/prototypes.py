@@ -31,6 +31,9 @@ class Prototypes(MTRL):
     """Each step moves the weights of every layer but the first this many learning rates towards
     zero. Sparse layers have tighter interval bounds."""
 
+    claims = ()
+    """The first paper's source stage minimises each task's own loss, which episodes do not."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(min(self.ways, self.shots) > 1, "ways and shots must be at least 2.")

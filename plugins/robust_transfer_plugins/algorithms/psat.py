@@ -8,7 +8,7 @@ the penalty lam · Ω(w) is centred there. The paper's Ω is 1-strongly convex: 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts import (
     Auxiliary,
     Fit,
+    ModelParts,
     Ranked,
     Setup,
     Stage,
@@ -36,6 +37,7 @@ from robust_transfer_plugins.algorithms.transfer.classes import (
     fixed_beta,
     squared_feature_reach,
 )
+from robust_transfer_plugins.algorithms.transfer.parts import hypothesis_parts
 from robust_transfer_plugins.algorithms.transfer.sources import Transferred, default_settings
 
 
@@ -54,6 +56,11 @@ class PSAT(HypothesisTransfer):
     with_replacement: bool = False
     """Draw each step's row afresh, as the paper's proofs do."""
     objective: Literal["adversarial", "certified", "standard", "trades"] = "adversarial"
+
+    claims = (
+        *("htl_lemma_b4", "htl_lemma_4_1", "htl_lemma_4_1_squared", "htl_theorem_4_2"),
+        *("htl_theorem_4_3", "htl_theorem_2_1", "psat_stability", "average_stability"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -132,7 +139,6 @@ class PSAT(HypothesisTransfer):
             schedule=self.schedule,
         )
         stage = Stage("target", own.model, [task], training, None, proximal, penalty, order, True)
-        steps, weights = fit(stage).steps, own.weights().detach()
         departures = self._departures(task, setup)
         if departures:
             fit.warn(f"PSAT leaves the conditions of its theorems: {', '.join(departures)}.")
@@ -144,16 +150,22 @@ class PSAT(HypothesisTransfer):
                 "beta": list(beta),
                 "beta_chosen_by": "fixed",
                 "objective": self.objective,
-                "hypothesis_norm": float(counted(weights - start, setup).norm()),
                 "suboptimality": None,
                 "step_constant": constant,
                 "step_constant_chosen_by": "fixed" if self.step_constant else "smoothness",
-                "steps": steps,
                 "with_replacement": self.with_replacement,
                 "departures": list(departures),
             }
         )
+        steps, weights = fit(stage).steps, own.weights().detach()
+        norm = float(counted(weights - start, setup).norm())
+        fit.record({"steps": steps, "hypothesis_norm": norm})
         return predictor.model(weights, beta)
+
+    def model_parts(
+        self, transferred: Transferred, model: nn.Module, facts: Mapping[str, Any]
+    ) -> ModelParts:
+        return hypothesis_parts(transferred, model, facts)
 
     def _departures(self, task: Task, setup: Setup) -> list[str]:
         """The settings that the theorems do not cover."""

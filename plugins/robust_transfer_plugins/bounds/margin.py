@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from robust_transfer.contracts import BoundValue, Quantity, RunOutline
 from robust_transfer.nn import is_affine
+from robust_transfer.randomness import isolated
 from robust_transfer_plugins.bounds.training_rows import MEASURED, conditions_of, guarantee
-from robust_transfer_plugins.representations.linear import Identity, LinearSubspace
 
 _ARGUMENTS = {
     "ramp_risk": "margin/ramp_risk",
@@ -15,6 +15,11 @@ _ARGUMENTS = {
     "samples": "train/rows",
     "choices": "margin/choices",
 }
+
+
+def _has_linear_features(run: RunOutline) -> bool:
+    with isolated(0):
+        return is_affine(run.setup.representation.build(run.shape))
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,9 @@ class Margin:
         return (
             run.kind == "binary"
             and hasattr(setup.threat, "ball")
-            and isinstance(setup.representation, Identity | LinearSubspace)
             and run.facts.get("hypothesis", "linear") == "linear"
             and all(model.body is None or is_affine(model.body) for model in setup.auxiliary)
+            and _has_linear_features(run)
         )
 
     def evaluate(self, quantities: Mapping[str, Quantity], run: RunOutline) -> BoundValue:

@@ -19,6 +19,7 @@ from robust_transfer.theory.formulas import FORMULAS, Validity
 from robust_transfer.theory.terms import Terms
 
 Quantities = Mapping[str, Quantity]
+FROZEN = "a representation that stays frozen on the target"
 
 
 def checked(holds: object) -> Condition:

@@ -1,6 +1,7 @@
 """`robust-transfer plugins`."""
 
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -63,5 +64,10 @@ def check(
     outcomes = check_plugins(file)
     for outcome in outcomes:
         print(f"{outcome.status:7} {outcome.kind} {outcome.name}: {outcome.detail}")
+    counts = Counter(outcome.status for outcome in outcomes)
+    print(f"{counts['ok']} passed, {counts['FAILED']} failed, {counts['skipped']} not checked.")
     failed = sorted({f"{o.kind} {o.name!r}" for o in outcomes if o.status == "FAILED"})
     require(not failed, f"The contract is broken by: {', '.join(failed)}.")
+    # Some built-ins need the user's files or an extra, which is nothing for the user to mend.
+    skipped = [f"{o.kind} {o.name!r}" for o in outcomes if o.status == "skipped" and not o.built_in]
+    require(not skipped, f"Not checked, and so not passed: {', '.join(skipped)}.")

@@ -7,7 +7,7 @@ from typing import Any
 from robust_transfer.auxiliary import Library
 from robust_transfer.config.layers import Layer
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import RunOutline, Setup, Tasks
+from robust_transfer.contracts import ClaimsResults, RunOutline, Setup, Tasks
 from robust_transfer.registry import Registry
 
 
@@ -29,8 +29,9 @@ class Job:
     """Whether the threat's settings may depend on the target's training rows."""
 
     def outline(self, facts: Mapping[str, Any] | None = None) -> RunOutline:
+        algorithm = self.config.algorithm
         return RunOutline(
-            algorithm=self.registry.name_of(self.config.algorithm),
+            algorithm=self.registry.name_of(algorithm),
             setup=self.setup,
             kind=self.tasks.train.kind,
             sources=len(self.tasks.sources),
@@ -38,4 +39,6 @@ class Job:
             tolerance=self.config.evaluation.tolerance,
             sampling=self.tasks.sampling,
             facts=facts or {},
+            shape=self.tasks.train.shape,
+            claims=frozenset(algorithm.claims if isinstance(algorithm, ClaimsResults) else ()),
         )

@@ -4,7 +4,6 @@ import copy
 import json
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,33 +11,27 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from robust_transfer.bounds.evidence import Effort, Evidence
+from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.bounds.figure import draw_bounds
+from robust_transfer.bounds.parts import take_source_parts
 from robust_transfer.bounds.quantities import Quantities
 from robust_transfer.bounds.records import bound_metrics, choose_bounds, describe, evaluate_bounds
-from robust_transfer.contracts import Fitted, Quantity, SolverStage, Stage, Task, Unavailable
+from robust_transfer.contracts import (
+    Effort,
+    Fitted,
+    Quantity,
+    Requested,
+    SolverStage,
+    Stage,
+    Task,
+    Unavailable,
+)
 from robust_transfer.evaluation import Report
 from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn import MultiTask
 from robust_transfer.theory.conditions import ConditionViolated
 
-_ASKED_FOR = {
-    "stability_refits": ("stability/distance", "stability/squared_distance"),
-    "diversity_pool": ("diversity/nu", "diversity/eps"),
-    "best_in_class": ("target/best_risk", "target/excess_risk"),
-}
-_SETTINGS = ("hypothesis", "biased", "lam")
-# No bound reads these, but they are cheap, and tell how tight the quantity on the left is.
-_BESIDE = {
-    "target/robust_complexity": ("target/clean_complexity",),
-    "linear/robust_complexity": ("linear/clean_complexity",),
-    "psat/gradient_norm": (
-        "psat/sampled_lipschitz",
-        "psat/sampled_smoothness",
-        "psat/sampled_input_smoothness",
-    ),
-}
 # Nothing about the sources changes while the target trains, so each run measures them once.
 _about_sources: WeakKeyDictionary[Learner, dict[str, Quantity]] = WeakKeyDictionary()
 
@@ -49,20 +42,11 @@ def bounds_in_training(learner: Learner, stage: Stage | SolverStage) -> dict[str
     evidence = _evidence(learner, copy.deepcopy(model).eval(), learner.job.tasks.validation, {})
     evidence = replace(
         evidence,
-        outline=replace(evidence.outline, facts=_facts_so_far(learner)),
+        outline=replace(evidence.outline, facts={**learner.ledger.facts, "unfinished": True}),
         fits={**evidence.fits, f"adapt/{stage.name}": Fitted(stage, math.nan, 0, 0.0)},
         effort=Effort(evidence.effort.sign_draws),  # estimators that retrain wait for the end
     )
     return bound_metrics(_evaluate(learner, evidence)[0])
-
-
-def _facts_so_far(learner: Learner) -> dict[str, Any]:
-    """An algorithm may record its facts only at the end, but its settings give some away."""
-    algorithm = learner.job.config.algorithm
-    facts = {key: getattr(algorithm, key) for key in _SETTINGS if hasattr(algorithm, key)}
-    if isinstance(facts.get("lam"), float):
-        facts["lam_chosen_by"] = "fixed"
-    return {**facts, **learner.ledger.facts, "unfinished": True}
 
 
 def final_bounds(
@@ -72,15 +56,7 @@ def final_bounds(
     known = {"train": reports["train"], "heldout": reports["test"]}
     evidence = _evidence(learner, model, learner.job.tasks.test, known)
     records, warnings, quantities = _evaluate(learner, evidence)
-    for key, names in _ASKED_FOR.items():
-        for name in names if getattr(evidence.effort, key) else ():
-            try:
-                quantities.get(name)
-            except (Unavailable, ConditionViolated) as error:
-                warnings.append(f"evaluation.{key} measured nothing: {error}.")
-    for name in (other for key in quantities.computed() for other in _BESIDE.get(key, ())):
-        with suppress(Unavailable, ConditionViolated):
-            quantities.get(name)
+    warnings += _measure_requested(quantities)
     computed = {name: describe(quantity) for name, quantity in quantities.computed().items()}
     (artifacts / "quantities.json").write_text(json.dumps(computed, indent=2), encoding="utf-8")
     try:
@@ -90,9 +66,28 @@ def final_bounds(
     return records, list(dict.fromkeys([*warnings, *quantities.failures]))
 
 
+def _measure_requested(quantities: Quantities) -> list[str]:
+    """Compute what an `evaluation` key asks for, whether or not a bound reads it."""
+    evidence, warnings = quantities.evidence, []
+    for entry in evidence.plan.registry.entries:
+        if entry.kind == "quantity" and isinstance(entry.cls, Requested):
+            key = entry.cls.requested_by.get(entry.name, "")
+            try:
+                if getattr(evidence.effort, key, None):
+                    quantities.get(entry.name)
+            except (Unavailable, ConditionViolated) as error:
+                warnings.append(f"evaluation.{key} measured nothing: {error}.")
+    return warnings
+
+
 def bounds_of(learner: Learner, model: nn.Module) -> tuple[list[dict[str, Any]], list[str]]:
     """Records and warnings for a finished model that no run has evaluated."""
-    return _evaluate(learner, _evidence(learner, model, learner.job.tasks.test, {}))[:2]
+    return _evaluate(learner, evidence_of(learner, model))[:2]
+
+
+def evidence_of(learner: Learner, model: nn.Module) -> Evidence:
+    """What the quantities of a finished model are computed from."""
+    return _evidence(learner, model, learner.job.tasks.test, {})
 
 
 def _evaluate(
@@ -101,8 +96,7 @@ def _evaluate(
     job, quantities = learner.job, Quantities(evidence, _about_sources.get(learner))
     bounds = choose_bounds(job.config.bounds, evidence.outline, job.registry)
     records, warnings = evaluate_bounds(bounds, evidence, quantities)
-    computed = quantities.computed().items()
-    _about_sources[learner] = {name: q for name, q in computed if name.startswith("source/")}
+    _about_sources[learner] = quantities.about_sources()
     return records, warnings, quantities
 
 
@@ -124,8 +118,11 @@ def _evidence(
         caveats=tasks.caveats,
         cautions=tasks.cautions,
         filled_from_train=tasks.filled_from_train,
+        threat_saw_target=job.threat_saw_target,
         reports=reports,
         algorithm=job.config.algorithm,
+        source_parts=learner.source_parts
+        or take_source_parts(job.config.algorithm, learner.transferred),
         effort=Effort(
             asked.sign_draws, asked.stability_refits, asked.diversity_pool, asked.best_in_class
         ),

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Head, Task
+from robust_transfer.bounds.parts import take_source_parts
+from robust_transfer.contracts import Head, SourceParts, Task
 from robust_transfer.errors import PluginError, require
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import code_digest
@@ -37,6 +38,8 @@ class Learner:
     transferred: Any = None
     cache: StageCache | None = None
     """For the source stages."""
+    source_parts: SourceParts | Exception | None = None
+    """A copy of what was transferred, taken before the target is seen."""
 
     def learn(self) -> nn.Module:
         """Pretrain on the sources, then adapt to the target's training rows."""
@@ -91,6 +94,7 @@ class Learner:
         self.transferred = self._phase(
             "pretrain", lambda fit: algorithm.pretrain(self._cast(*sources), fit)
         )
+        self.source_parts = take_source_parts(algorithm, self.transferred)
 
     def refit(self, train: Task, label: str) -> nn.Module:
         """Adapt again, untracked and in this process. The label `adapt` is the run's stream."""

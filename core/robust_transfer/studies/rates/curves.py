@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from robust_transfer.bounds.estimators.estimate import mean_of
 from robust_transfer.errors import require
 from robust_transfer.studies.rates.design import Axis, Claim, Series
 from robust_transfer.studies.rates.measures import MEASURES
 from robust_transfer.studies.rates.replicates import Sample
 from robust_transfer.studies.rates.slopes import Slope, Verdict, judge, log_slope
+from robust_transfer.theory.estimate import mean_of
 
 FORMAT = 1
 

@@ -10,8 +10,8 @@ import torch
 from scipy import optimize
 from torch import Tensor, nn
 
-from robust_transfer.bounds.estimators.rademacher import margin_complexity
-from robust_transfer.contracts import Scoring, Task
+from robust_transfer.bounds.parts import take_source_parts
+from robust_transfer.contracts import HasModelParts, Scoring, SourceParts, Task
 from robust_transfer.errors import require
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job
@@ -19,6 +19,7 @@ from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.nn import Sum, is_affine
 from robust_transfer.randomness import stream
 from robust_transfer.solvers.affine import WorstCase, losses_between
+from robust_transfer.solvers.rademacher import margin_complexity
 from robust_transfer.studies.rates.affine import matrix_of
 from robust_transfer.studies.rates.batching import Learned
 from robust_transfer.theory.conditions import ConditionViolated
@@ -137,9 +138,13 @@ def _stability(one: Replicate) -> float:
 
 def _auxiliary_risk(one: Replicate) -> float:
     assert one.learned
-    functions = getattr(one.learned.transferred, "functions", ())
+    algorithm, transferred = one.job.config.algorithm, one.learned.transferred
+    sources = take_source_parts(algorithm, transferred)
+    functions = sources.auxiliary if isinstance(sources, SourceParts) else ()
     beta = one.learned.ledger.facts.get("beta")
-    require(functions and beta, "The measure auxiliary_risk needs arerm or psat, with `auxiliary`.")
+    if functions and isinstance(algorithm, HasModelParts):
+        beta = algorithm.model_parts(transferred, one.model, one.learned.ledger.facts).beta
+    require(functions and beta, "The measure auxiliary_risk needs a model that adds `auxiliary`.")
     total = Sum(*functions).eval()
     total.weights.data = torch.tensor(beta)
     return one.risk(total)

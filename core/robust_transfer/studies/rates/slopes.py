@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from robust_transfer.bounds.estimators.estimate import mean_of
 from robust_transfer.theory.arrays import Floats
+from robust_transfer.theory.estimate import mean_of
 
 Verdict = Literal["matches", "faster than the bound", "contradicts", "inconclusive"]
 Limit = Literal["large", "small"]

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Enclosed, Fit, Setup, Task, Training
+from robust_transfer.contracts import Enclosed, Fit, Setup, SourceParts, Task, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import Box, Frozen, Normalize, enclose, is_affine, unknown_layers
 from robust_transfer.solvers.heads import Predictor
 from robust_transfer_plugins.algorithms.transfer.kernels import Kernel
+from robust_transfer_plugins.algorithms.transfer.parts import auxiliary_parts
 from robust_transfer_plugins.algorithms.transfer.sources import (
     SOURCE_TRAINING,
     Transferred,
@@ -44,6 +45,9 @@ class HypothesisTransfer:
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Transferred:
         return transfer(sources, self.source, fit)
 
+    def source_parts(self, transferred: Transferred) -> SourceParts:
+        return auxiliary_parts(transferred, self.biased)
+
     def check_parts(self, target: Task, setup: Setup, beta: object, objective: str) -> None:
         models = setup.auxiliary
         check_auxiliary(setup, beta, objective)
@@ -73,6 +77,8 @@ class HypothesisTransfer:
         facts: dict[str, Any] = {"hypothesis": self.hypothesis, "biased": self.biased}
         facts["auxiliary"] = [model.name for model in transferred.models]
         facts["class_depends_on_rows"] = learned_from_rows
+        if self.biased:
+            facts["input_shape"] = list(task.shape)
         if self.biased and not all(map(is_affine, functions)):
             (model,) = transferred.models
             head, trunk = Frozen(head_of(model)), features_of(model)

@@ -17,6 +17,14 @@ MOST_CENTRES = 5000
 _CUTOFF = 1e-6
 
 
+def inverse_root(gram: Tensor) -> Tensor:
+    """The matrix that turns kernel values into features whose weights have the RKHS norm."""
+    values, vectors = torch.linalg.eigh(gram)
+    kept = values > _CUTOFF * values[-1]
+    root: Tensor = (vectors[:, kept] / values[kept].sqrt()).T
+    return root
+
+
 @dataclass(frozen=True)
 class Kernel:
     """exp(−‖x − x'‖² / (2 bandwidth²)), or (x · x' / bandwidth² + offset) ^ degree."""
@@ -81,9 +89,7 @@ class Kernel:
             offset = torch.full((len(centres),), self.offset)
             layers = [linear_layer(centres / bandwidth**2, offset), Power(self.degree)]
             gram = (centres @ centres.T / bandwidth**2 + self.offset) ** self.degree
-        values, vectors = torch.linalg.eigh(gram)
-        kept = values > _CUTOFF * values[-1]
-        return layers, (vectors[:, kept] / values[kept].sqrt()).T, settings
+        return layers, inverse_root(gram), settings
 
     def _typical_size(self, sample: Tensor) -> float:
         if self.name == "polynomial":

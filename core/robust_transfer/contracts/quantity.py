@@ -1,0 +1,107 @@
+"""Quantity plugins: named numbers, computed from a run, for bounds to read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.contracts.algorithm import Fitted
+from robust_transfer.contracts.bound import Quantity, RunOutline
+from robust_transfer.contracts.data import Task
+from robust_transfer.contracts.parts import ModelParts, SourceParts
+
+if TYPE_CHECKING:
+    from robust_transfer.evaluation import Report
+
+Split = Literal["train", "heldout"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much work estimates may take. The fields are the `evaluation` keys of those names."""
+
+    sign_draws: int = 2
+    stability_refits: int = 0
+    diversity_pool: int = 0
+    best_in_class: bool = False
+
+
+class RunView(Protocol):
+    """A run as one quantity sees it. The host notes which rows and quantities are read.
+
+    Modules are private copies on `device`. Whatever the run lacks raises `Unavailable`.
+    """
+
+    outline: RunOutline
+    effort: Effort
+    seed: int
+    device: torch.device
+    truth: Any
+    """What generated the rows, if the data set knows it."""
+    stages: Mapping[str, Fitted]
+    """The stages that `adapt` fitted, by name. Do not change them."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def source_parts(self) -> SourceParts: ...
+
+    @property
+    def model_parts(self) -> ModelParts: ...
+
+    @property
+    def sources(self) -> tuple[Task, ...]: ...
+
+    @property
+    def train(self) -> Task: ...
+
+    @property
+    def heldout(self) -> Task:
+        """The test rows at the end of a run, and the validation rows during training."""
+
+    def tensors(self, task: Task) -> tuple[Tensor, Tensor]:
+        """The task's inputs and labels, on the model's device and in its precision."""
+
+    def generator(self, label: str) -> torch.Generator:
+        """A random stream on `device` that depends on the seed and the label alone."""
+
+    def get(self, name: str) -> Quantity:
+        """Another quantity. If it can flatter a bound, so can the one that reads it."""
+
+    def shared(self, work: Callable[["RunView"], T]) -> T:
+        """The result of `work`, which runs once however many quantities ask for it."""
+
+    def report(self, split: Split) -> "Report":
+        """The run's own attacks and certificates on those rows."""
+
+    def attacked_losses(self, model: nn.Module, task: Task) -> Tensor:
+        """Each row's loss under the run's evaluation attacks, for any model: (rows,)."""
+
+    def seen_before(self, *others: Task) -> Tensor:
+        """Which training rows also occur in a source task, or in `others`: (rows,) booleans."""
+
+    def refit(self, train: Task, label: str) -> nn.Module:
+        """Run `adapt` again on other rows. The label `adapt` gives the run's own random stream."""
+
+    def parts_of(self, model: nn.Module) -> ModelParts:
+        """The parts of a model that `refit` returned."""
+
+
+class QuantityProvider(Protocol):
+    """Computes quantities. One class may be registered under several names. It has no settings."""
+
+    def compute(self, name: str, run: RunView) -> Quantity:
+        """The quantity of that name. It is computed once, when a bound first reads it."""
+
+
+@runtime_checkable
+class Requested(Protocol):
+    """A provider whose quantities the user can ask for, even if no bound reads them."""
+
+    @property
+    def requested_by(self) -> Mapping[str, str]:
+        """For each such quantity, the field of `Effort` that asks for it."""

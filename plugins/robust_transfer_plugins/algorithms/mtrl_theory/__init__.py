@@ -1,0 +1,1 @@
+"""The first paper's bounds, and the quantities that they read."""

@@ -1,0 +1,1 @@
+"""The PAC-Bayes guarantees, and the quantities that they read."""

@@ -1,0 +1,77 @@
+"""The least robust risk in a class, and a model's excess over it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from robust_transfer.contracts import Loss, Task, Threat
+from robust_transfer.theory.estimate import Estimate, mean_of
+from robust_transfer_plugins.quantities.estimators.heads import best_head, head_class
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The rival is only one member of the class, so the risk errs up and the excess down."""
+
+    best_risk: Estimate
+    excess_risk: Estimate
+
+
+def compare(losses: Tensor, rival_losses: Tensor) -> Comparison:
+    """From each row's robust loss under the model and under the rival, on rows new to both."""
+    own, rival = losses.double().cpu(), rival_losses.double().cpu()
+    return Comparison(mean_of(rival, "up").at_least(0.0), mean_of(own - rival, "down"))
+
+
+def best_head_losses(
+    *,
+    body: nn.Module,
+    plenty: Task,
+    test: Task,
+    threat: Threat,
+    loss: Loss,
+    generator: torch.Generator,
+    norm_limit: float | None = None,
+    auxiliary: nn.Module | None = None,
+    like: Tensor | None = None,
+) -> Tensor:
+    """The robust losses on `test` of the best head on `body` for a large sample.
+
+    With a synthetic task's true representation as `body`, this is the first paper's comparator.
+    A body with no weights runs on the device of `like`.
+    """
+
+    def on(task: Task, aim: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if like is not None:
+            task = replace(task, x=task.x.to(like.device))
+        heads = head_class(
+            body=body,
+            task=task,
+            threat=threat,
+            loss=loss,
+            generator=generator,
+            auxiliary=auxiliary,
+            aim=aim,
+        )
+        head = best_head(heads, norm_limit=norm_limit) if aim is None else aim
+        return head, heads.losses(head[None])[0]
+
+    return on(test, on(plenty)[0])[1]
+
+
+def cross_fitted_losses(
+    *,
+    learn: Callable[[Task], nn.Module],
+    losses: Callable[[nn.Module, Task], Tensor],
+    train: Task,
+    heldout: Task,
+) -> Tensor:
+    """Each held-out row's loss under a model that learnt from `train` and the other half."""
+    rows = torch.arange(len(heldout))
+    found = torch.empty(len(heldout), dtype=torch.float64)
+    for seen, unseen in ((rows[::2], rows[1::2]), (rows[1::2], rows[::2])):
+        x, y = torch.cat([train.x, heldout.x[seen]]), torch.cat([train.y, heldout.y[seen]])
+        found[unseen] = losses(learn(replace(train, x=x, y=y)), heldout.select(unseen)).double()
+    return found
