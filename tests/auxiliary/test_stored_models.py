@@ -146,4 +146,4 @@ def test_a_new_process_needs_neither_the_weights_nor_the_earlier_run(
     outputs, labels = load_file("elsewhere/outputs.safetensors"), json.loads(done.stdout)
     for run, expected in zip(runs, trained[1:], strict=True):
         assert torch.equal(outputs[run], expected)
-        assert labels[run] == np.where(expected[:, 0] > 0, "1", "0").tolist()
+        assert labels[run] == np.where(expected[:, 0] > 0, 1, 0).tolist()

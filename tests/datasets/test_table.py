@@ -213,7 +213,7 @@ def test_new_rows_are_read_like_the_old(read):
     assert json.loads(json.dumps(inputs.encoding)) == inputs.encoding
     Path("t.csv").unlink()
     Path("new.csv").write_text("Smoker;extra;JITTER;dose mg\nYES;a;0,5;7\n\n;b;1;8\nex;c;2;9\n")
-    with pytest.warns(UserWarning, match="column 'Smoker'") as doubts:
+    with pytest.warns(UserWarning, match="new.csv") as doubts:
         x, names = Table.read_inputs(Path("new.csv"), inputs)
     assert "row 5, column 'Smoker': 'ex' is a new category" in str(doubts[1].message)
     assert x.tolist() == [[7, 0.5, 0, 1], [8, 1, 1, 0], [9, 2, 0, 0]]

@@ -109,6 +109,10 @@ def test_doubts_are_marked_by_row_and_column(inputs):
     new[:2].to_csv("new.csv", index=False)
     message = Table.read_new_rows("new.csv", inputs).doubts[0].message
     assert message.startswith("new.csv, row 3, column 'age': '200' lies far outside")
+    new.to_csv("new.csv", index=False)
+    rows = Table.read_new_rows("new.csv", inputs)
+    assert rows.names == ["2", "3", "4"]
+    assert "1 empty rows, such as row 5, were skipped" in rows.doubts[-1].message
 
 
 def test_an_encoding_without_ranges_is_read(inputs):

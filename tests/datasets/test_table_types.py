@@ -130,19 +130,19 @@ def test_files_that_a_folder_skips_are_named(load):
     tasks = load("table", **settings)
     assert not tasks.warnings
     assert "'README.txt', 'sites.names'" in " ".join(tasks.notes)
-    for name in ("east.txt", "west.csv.gz"):
+    for name in ("east.txt", "south.csv.gz"):
         FRAME.to_csv(f"sites/{name}", index=False)
-    assert "not read as tasks: 'east.txt', 'west.csv.gz'." in load("table", **settings).warnings[0]
+    assert "not read as tasks: 'east.txt', 'south.csv.gz'." in load("table", **settings).warnings[0]
 
 
 def test_other_kinds_of_file_are_named(load):
-    FRAME.to_csv("t.csv.gz")
-    FRAME.to_csv("t.zip")
+    FRAME.to_csv("gzip.csv", compression="gzip")
+    FRAME.to_csv("zip.csv", compression="zip")
     FRAME.to_parquet("parts", partition_cols=["y"])
     np.save("x.npy", ROWS)
     for path, cause in (
-        ("t.csv.gz", "is compressed"),
-        ("t.zip", "is a zip, but no Excel file"),
+        ("gzip.csv", "is compressed"),
+        ("zip.csv", "is a zip, but no Excel file"),
         ("parts", "is a partitioned Parquet table"),
         ("x.npy", "is an array"),
     ):

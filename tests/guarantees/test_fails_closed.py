@@ -1,6 +1,9 @@
 """Tables on which a bracket would be false, so that no run may call it guaranteed."""
 
 import csv
+import json
+import tarfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,10 @@ from clinic import trained
 from robust_transfer.cli.summary import print_result
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.measure import compare_with_baselines
+from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer.tracking.store import Store
+from robust_transfer_plugins.threats.balls import Linf
+from small import learn
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -112,6 +118,7 @@ def test_ordinary_columns_are_no_subjects():
     others = {
         "patient_age": (50 + 8 * frame.a).round(),
         "store_id": random.integers(30, size=400),
+        "family": 1 + (frame.a > 0) + random.integers(4, size=400),
         "town": [f"t{code}" for code in random.integers(40, size=400)],
         "patient_id": random.permutation(400),
     }
@@ -167,6 +174,28 @@ def test_a_run_knows_its_rows_under_other_columns_and_fills(store):
     wider = frame.iloc[:, ::-1].assign(extra=frame.a**2)
     job = prepare(config(wider, run.run_id, missing="impute", train_size=50), [store])
     assert "150 of the 350 test rows and 50 of the 50 training" in job.tasks.caveats[0]
+
+
+def test_a_model_stored_by_the_release_knows_its_rows():
+    with tarfile.open(Path(__file__).parents[1] / "released/0.1/stored.tar.xz") as archive:
+        archive.extractall(filter="data")
+    run_id = json.loads(Path("expected.json").read_bytes())["table"]["run_id"]
+    frame = pd.read_csv("visits.csv", dtype=str).iloc[:, ::-1].rename(columns={"outcome": "y"})
+    south = frame[frame.clinic == "south"].drop(columns="clinic")  # a source of that run
+    for auxiliary in (run_id, robust_transfer.load(run_id)):
+        assert "30 of the 30 test rows" in caveats(south, auxiliary, missing="impute")
+
+
+def test_a_threat_that_calibrates_on_the_target_gets_no_bound_on_its_rows():
+    @dataclass(frozen=True)
+    class Calibrated(Linf):
+        def for_tasks(self, tasks):
+            return Linf(0.01 * float(tasks.train.x.std()))
+
+    for threat, fixed in ((Linf(0.01), True), (Calibrated(0.01), False)):
+        learner, model = learn(config(plain()) | {"threat": threat, "bounds": ["margin"]})
+        (record,), _ = bounds_of(learner, model)
+        assert record["guaranteed"] == fixed
 
 
 def test_stored_rows_join_back_to_the_file_and_shots_are_qualified(store, capsys):

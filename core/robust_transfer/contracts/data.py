@@ -145,9 +145,9 @@ def _typed(
 class Doubt:
     """Something that reading did to new rows, or noticed in them, that a user should know."""
 
-    kind: Literal["imputed", "unknown", "far", "resized"]
-    """A value was filled in, is a new category, or lies far outside the training range; or an
-    image was resized."""
+    kind: Literal["imputed", "unknown", "far", "resized", "skipped"]
+    """A value was filled in, is a new category, or lies far outside the training range; an
+    image was resized; or empty rows of a file were left out."""
     column: str | None
     rows: Sequence[int]
     """Indices into the rows that were read."""

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from robust_transfer.contracts.data import Doubt, Inputs, NewRows, Tasks
 from robust_transfer.errors import require
-from robust_transfer.theory.negligible import could_shift_bracket
 from robust_transfer_plugins.datasets import (
     table_cells,
+    table_dropping,
     table_features,
     table_new_rows,
     table_subjects,
@@ -128,7 +128,7 @@ class Table(Dialect, Labelled):
         warnings = [] if most else _new_categories(found, features, by_use["held_out"])
         roles = {fold(getattr(self, key) or "") for key in _ROLES}
         others = [name for name in table.shared_headers() if fold(name) not in roles]
-        caveats, cautions = _after_dropping(table, len(tasks.test))
+        caveats, cautions = table_dropping.doubts(table, len(tasks.test))
         if hold_out and self.group_column is None:
             caveats += table_subjects.shared_subjects(
                 table, others, found, plan, kept, self.categorical
@@ -179,11 +179,11 @@ class Table(Dialect, Labelled):
         if (target := self._target_rows(tasks)) is not None:
             # Sources are not split, so their rows need no split, group or time.
             gaps |= {roles[key]: gaps[roles[key]] & target for key in _ROLES[2:] if key in roles}
-        kept = self._complete(table, features, gaps)
+        kept = table_dropping.complete(table, features, gaps, self.missing)
         ours = np.ones(len(table), bool) if target is None else target
         table.dropped["missing"] = 1 - ours[kept].sum() / max(ours.sum(), 1)
         if self.duplicates == "drop":
-            kept = self._distinct(table, features, tasks, kept)
+            kept = table_dropping.distinct(table, features, tasks, target, kept)
         values = {key: _at(column, kept) for key, (column, _) in marks.items()}
         labels, note = self._labels(table, roles["label_column"], values["label_column"], kept)
         layout = Layout(*(values.get(key) for key in _ROLES[2:]))
@@ -292,77 +292,9 @@ class Table(Dialect, Labelled):
                 return spelt, note
         return labels, note
 
-    def _complete(
-        self, table: Columns, features: Sequence[Feature], gaps: Mapping[str, Array]
-    ) -> Array:
-        """The rows to keep, given the missing values in the features and in other columns."""
-        holes = {f.name: absent for f in features if (absent := f.absent).any()}
-        gaps = {name: absent for name, absent in gaps.items() if absent.any()}
-        if self.missing == "impute" and holes:
-            table.warnings.append(
-                f"{sum(int(hole.sum()) for hole in holes.values()):,} missing values in "
-                f"{listing(list(holes))} are filled with the median, or the most common category, "
-                "of source rows (of training rows, where the sources have none)."
-            )
-        elif self.missing != "impute":
-            gaps |= holes
-        if not gaps:
-            return np.arange(len(table))
-        if self.missing == "error":
-            name = min(gaps, key=lambda column: gaps[column].argmax())
-            advice = (
-                "Add data.missing=impute to fill in every such value (or data.missing=drop to "
-                "leave such rows out). If it is a name, take it out of data.missing_values."
-            )
-            table.refuse(gaps[name], name, f"{{}} is a missing value. {advice}")
-        incomplete = np.logical_or.reduce(list(gaps.values()))
-        require(not incomplete.all(), f"data: every row lacks a value in {listing(list(gaps))}.")
-        table.warnings.append(
-            f"{incomplete.sum():,} of {len(table):,} rows are dropped for missing values in "
-            f"{listing(list(gaps))}."
-        )
-        return np.flatnonzero(~incomplete)
-
-    def _distinct(
-        self, table: Columns, features: Sequence[Feature], tasks: Names | None, kept: Array
-    ) -> Array:
-        """The first of equal rows in each task. A source also loses the rows of the target."""
-        identity = table_features.identities(features)[kept]
-        owner = tasks.codes[kept] if tasks else np.zeros(len(kept), np.int64)
-        keep = np.zeros(len(kept), bool)
-        keep[np.unique(owner * len(table) + identity, return_index=True)[1]] = True
-        target = self._target_rows(tasks)
-        ours = np.ones(len(kept), bool) if target is None else target[kept]
-        keep &= ours | ~np.isin(identity, identity[ours])
-        # A target row that takes a row out of the sources steers training, so it counts too.
-        affected = ~keep[ours] | np.isin(identity[ours], identity[~ours])
-        table.dropped["duplicates"] = affected.sum() / max(len(affected), 1)
-        if not keep.all():
-            table.warnings.append(
-                f"{(~keep).sum():,} of {len(kept):,} rows are dropped as duplicates of others."
-            )
-        return kept[keep]
-
 
 def _at(column: Any, rows: Array) -> Any:
     return replace(column, codes=column.codes[rows]) if isinstance(column, Names) else column[rows]
-
-
-def _after_dropping(table: Columns, test_rows: int) -> tuple[list[str], list[str]]:
-    """Caveats and cautions for the target's rows that were left out."""
-    caveats, cautions = [], []
-    if could_shift_bracket(share := table.dropped.get("duplicates", 0), test_rows):
-        caveats.append(
-            f"data.duplicates=drop affected {share:.1%} of the target's rows, so the figures are "
-            "those of the distinct rows. If equal rows can arise by chance, the error on new rows "
-            "may be very different: set data.duplicates=keep."
-        )
-    if could_shift_bracket(share := table.dropped["missing"], test_rows):
-        cautions.append(
-            f"{share:.1%} of the target's rows were dropped for missing values, so the figures "
-            "hold only for rows that lack none of those values."
-        )
-    return caveats, cautions
 
 
 def _new_categories(found: Sequence[Feature], fitted: Sequence[Feature], rows: Array) -> list[str]:

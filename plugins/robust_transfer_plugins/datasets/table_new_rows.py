@@ -51,6 +51,12 @@ def encode(
             advice = "Only a model trained with data.missing=impute can fill it in."
             table.refuse(feature.absent, name, f"{{}} is a missing value. {advice}")
         features.append(feature)
+    if len(empty := np.setdiff1d(sheet.numbers, page.numbers)):
+        message = (
+            f"{sheet.origin}: {len(empty):,} empty rows, such as row {empty[0]}, were skipped and "
+            "have no prediction. To have every value of a row imputed, write NA in its cells."
+        )
+        report(Doubt("skipped", None, [], message))
     return table_features.encode(features, np.arange(len(table))), list(map(str, page.numbers))
 
 

@@ -31,6 +31,7 @@ def task_files(
 def _tables(folder: Path, notes: list[str], warnings: list[str]) -> list[Path]:
     found = [p for p in sorted(folder.iterdir()) if not p.name.startswith((".", "~$"))]
     tables = [p for p in found if _unpacked(p).suffix.casefold() in SUFFIXES]
+    tables = [p for p in tables if p == _unpacked(p) or _unpacked(p) not in tables]  # no backups
     require(
         tables or not any(folder.glob("*=*/**/*.parquet")),
         f"data.path: {folder} is a partitioned Parquet table. Save it as one file, as in "

@@ -15,13 +15,15 @@ from robust_transfer_plugins.datasets.names import Array, fold
 from robust_transfer_plugins.datasets.table_columns import Columns
 from robust_transfer_plugins.datasets.table_features import DATE, Feature, identities
 
-_SUBJECT = re.compile(
-    "(patient|pat|subject|subj|participant|person|individual|respondent|user|customer|client|"
-    "member|student|pupil|child|employee|speaker|writer|author|donor|animal|mouse|rat|household|"
-    "family|account|mrn|ssn|email|p)?(id|uid|uuid|no|nr|num|number|code|key|name)?"
+_SUBJECTS = (
+    "patient|subject|subj|participant|person|individual|respondent|user|customer|client|student|"
+    "pupil|employee|speaker|writer|author|donor|animal|mouse|rat|mrn|ssn|email"
 )
+# Alone, these may be a count or a kind, such as the size of a family.
+_WITH_A_SUFFIX = "pat|member|child|household|family|account"
+_SUFFIXES = "id|uid|uuid|no|nr|num|number|code|key|name"
+_SUBJECT = re.compile(f"({_SUBJECTS})({_SUFFIXES})?|({_WITH_A_SUFFIX})({_SUFFIXES})|p?id|uu?id")
 _ID_WORDS = {"id", "uid", "uuid"}
-_TOO_PLAIN = {"", "p", "no", "nr", "num", "number", "code", "key", "pname", "pnum"}
 _FEWEST_GROUPS = 15
 _MOST_ROWS = 5000
 
@@ -98,8 +100,7 @@ def _words(name: str) -> list[str]:
 
 
 def _names_a_subject(name: str) -> bool:
-    joined = "".join(_words(name))
-    return joined not in _TOO_PLAIN and "=" not in name and bool(_SUBJECT.fullmatch(joined))
+    return bool(_SUBJECT.fullmatch("".join(_words(name))))
 
 
 def _codes(table: Columns, name: str) -> Array:
