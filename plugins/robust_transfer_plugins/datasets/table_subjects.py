@@ -10,7 +10,7 @@ import numpy as np
 from robust_transfer.contracts.data import names_a_time
 from robust_transfer.theory.negligible import could_shift_bracket, could_widen_bracket
 from robust_transfer_plugins.datasets import table_cells as cells
-from robust_transfer_plugins.datasets.assembly import Plan
+from robust_transfer_plugins.datasets.assembly import Splits
 from robust_transfer_plugins.datasets.names import Array, fold
 from robust_transfer_plugins.datasets.table_columns import Columns
 from robust_transfer_plugins.datasets.table_features import DATE, Feature, identities
@@ -32,7 +32,7 @@ def shared_subjects(
     table: Columns,
     columns: Sequence[str],
     features: Sequence[Feature],
-    plan: Plan,
+    plan: Splits,
     kept: Array,
     declared: Sequence[str],
 ) -> Iterator[str]:
@@ -125,7 +125,7 @@ def _in_target(test: Array, train: Array) -> tuple[int, str]:
 
 
 def _in_sources(
-    codes: Array, features: Sequence[Feature], plan: Plan, kept: Array, name: str
+    codes: Array, features: Sequence[Feature], plan: Splits, kept: Array, name: str
 ) -> int:
     """How many test rows have a subject of the sources, or 0 if that cannot matter."""
     test = codes[kept[plan.target["test"].rows]]
