@@ -203,6 +203,34 @@ def test_gradient_steps_take_over_and_keep_a_given_penalty(objective, changes):
     assert facts == ["gradient", 0.02, "fixed"]
 
 
+@pytest.mark.parametrize(
+    ("objective", "solver", "used"),
+    [
+        ("certified", "auto", "convex"),
+        ("adversarial", "auto", "bank"),
+        ("certified", "gradient", "gradient"),
+    ],
+)
+def test_every_solver_cross_validates_and_extends_the_default_grid(objective, solver, used):
+    """Large features that say nothing of the labels need a far stronger penalty."""
+    body = nn.Sequential(network(), nn.Linear(8, 8))
+    body[1].weight.data *= 1000
+    task = rows("binary", 12)
+    task = replace(task, x=task.x[:6].repeat(2, 1), y=torch.arange(12) // 6)
+    target = {"objective": objective, "epochs": 20, "learning_rate": 0.002}
+    settings = {"solver": solver, "folds": 2}
+    facts = adapt(task, target, body, settings, threat={"eps": 1e-3})[1].facts
+    assert (facts["solver"], facts["lam_chosen_by"]) == (used, "cv") and facts["lam"] >= 100
+    own_grid = {**settings, "lam_grid": [0.1, 0.01]}
+    facts = adapt(task, target, body, own_grid, threat={"eps": 1e-3})[1].facts
+    assert [entry["lam"] for entry in facts["cross_validation"]] == [0.1, 0.01]
+
+
+def test_a_single_row_gets_the_usual_penalty():
+    facts = adapt(rows("regression", 1), {})[1].facts
+    assert (facts["lam"], facts["lam_chosen_by"]) == (0.001, "fixed")
+
+
 def test_gradient_steps_cross_validate_to_the_solvers_figures():
     task, target = rows("binary", 16), {"lam": "cv", "epochs": 60}
     found = [

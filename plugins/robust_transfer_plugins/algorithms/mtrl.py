@@ -42,8 +42,9 @@ _LAM_GRID = (1.0, 0.1, 0.01, 0.001, 0.0001)
 class HeadTraining(Training):
     """How stage 2 trains. Its solvers need none of the settings that are about steps."""
 
-    lam: float | Literal["cv"] | None = None  # type: ignore[assignment]
-    """A number, or `cv` to choose it by cross-validation. None: `cv`, or 0.001 for a single row."""
+    lam: float | Literal["auto", "cv"] | None = "auto"  # type: ignore[assignment]
+    """A number, or `cv` to choose it by cross-validation. `auto`: `cv`, or 0.001 for a single row.
+    None: `auto` on the convex solver, and 0.001 on the slower ones."""
 
     def __post_init__(self) -> None:
         self.with_lam(self.lam_or_usual)
@@ -51,7 +52,7 @@ class HeadTraining(Training):
 
     @property
     def lam_or_usual(self) -> float:
-        return _USUAL_LAM if self.lam is None or self.lam == "cv" else self.lam
+        return _USUAL_LAM if self.lam is None or isinstance(self.lam, str) else self.lam
 
     def with_lam(self, lam: float) -> Training:
         return Training(**{**vars(self), "lam": lam})
@@ -70,7 +71,7 @@ class MTRL:
     solver: Literal["auto", "gradient"] = "auto"
     """`auto` solves stage 2 on cached features where it can. `gradient` always takes steps."""
     lam_grid: tuple[float, ...] = _LAM_GRID
-    """What `cv` tries. The default grid extends when the best value is at one of its ends."""
+    """The penalties to try. The default grid extends when the best value is at one of its ends."""
     folds: int = 5
 
     claims: ClassVar[tuple[str, ...]] = (
@@ -154,14 +155,16 @@ class MTRL:
 
     def _lam(self, solver: HeadSolver, task: Task, fit: Fit) -> float:
         """The given penalty, or the one with the least held-out robust loss."""
-        if self.target.lam not in ("cv", None) or len(task) == 1:
+        given = self.target.lam
+        chosen = solver.name == "convex" if given is None else isinstance(given, str)
+        if not chosen or len(task) == 1:
             fit.record({"lam": self.target.lam_or_usual, "lam_chosen_by": "fixed"})
             return self.target.lam_or_usual
         folds = deal_folds(task, self.folds, fit.generator("folds"))
         losses = search_penalty(
             lambda lam: solver.held_out_losses([Penalty(lam)], folds, fit)[0],
             self.lam_grid,
-            extend=self.lam_grid == _LAM_GRID,
+            extend=given is not None and self.lam_grid == _LAM_GRID,
         )
         lam = min(losses, key=losses.__getitem__)
         table = [{"lam": tried, "loss": loss} for tried, loss in losses.items()]
