@@ -14,7 +14,7 @@ VALUE_COST = 16  # multiply-adds that take about as long as one trip of a value 
 
 def layer_cost(layer: nn.Module, inputs: int, outputs: int) -> int:
     """Multiply-adds for one row, given how many values go in and come out."""
-    if isinstance(layer, nn.Linear | nn.Conv2d):
+    if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
         return outputs * layer.weight[0].numel() + VALUE_COST * inputs
     return VALUE_COST * inputs
 

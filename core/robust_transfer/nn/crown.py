@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Supported, Threat
 from robust_transfer.nn import relaxations
+from robust_transfer.nn.box import Box, flat
 from robust_transfer.nn.cost import chunks, layer_cost
-from robust_transfer.nn.graph import NONLINEAR, UnknownLayer, chain, leaves, unknown_layers
-from robust_transfer.nn.interval import Box, flat, through_layer
-from robust_transfer.nn.layers import CustomLeaf, Sum
+from robust_transfer.nn.graph import UnknownLayer, chain, leaves, rule_of, unknown_layers
+from robust_transfer.nn.layers import Sum
 from robust_transfer.nn.relaxations import Affine, Choices, Rows, Step, back, dot, selected
 from robust_transfer.nn.windows import Windows
 
@@ -21,8 +21,7 @@ TABLE_VALUES = 2**23
 
 def unsupported_layers(model: nn.Module) -> list[str]:
     """The layers that have no linear relaxation."""
-    custom = (type(layer).__name__ for layer in leaves(model) if isinstance(layer, CustomLeaf))
-    return list(dict.fromkeys([*unknown_layers(model), *custom]))
+    return unknown_layers(model, lambda rule, _: rule.has_relaxation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +48,7 @@ class Relaxation:
         if unknown := unsupported_layers(model):
             raise UnknownLayer(f"Linear bounds have no rule for the layer {', '.join(unknown)}.")
         box = Box.around(x, threat)
-        layers = sum(type(layer) in NONLINEAR for layer in leaves(model))
+        layers = sum(not rule_of(layer).affine for layer in leaves(model))
         allowance = _Allowance(x.new_full((len(x),), budget), layers)
         return cls(threat, box, box, [], widest=x[0].numel())._extended(model, allowance)
 
@@ -138,26 +137,19 @@ class Relaxation:
         return result
 
     def _through(self, layer: nn.Module, allowance: "_Allowance") -> "Relaxation":
-        box = self._tightened(layer, allowance) if type(layer) in NONLINEAR else self.box
-        after = through_layer(layer, box)
+        rule = rule_of(layer)
+        box = self.box if rule.affine else self._tightened(layer, allowance)
+        after = rule.interval(layer, box)
         if len(after.clean) != len(box.clean):
             raise UnknownLayer(f"The layer {type(layer).__name__} mixes rows.")
-        steps: list[Step] = [Affine(layer, box.clean.shape[1:])]
-        if isinstance(layer, nn.ReLU):
-            steps = [relaxations.relu_lines(box)]
-        elif isinstance(layer, nn.Tanh | nn.Sigmoid):
-            steps = [relaxations.sigmoid_lines(layer, box)]
-        elif isinstance(layer, nn.MaxPool2d):
-            steps = relaxations.max_pool_steps(layer, box)
         sizes = box.clean[0].numel(), after.clean[0].numel()
-        mixes = isinstance(layer, nn.Linear | nn.Conv2d | nn.AvgPool2d | nn.AdaptiveAvgPool2d)
         return replace(
             self,
             box=after,
-            path=[*self.path, *steps],
+            path=[*self.path, *rule.relax(layer, box)],
             work=self.work + layer_cost(layer, *sizes),
             widest=max(self.widest, *sizes),
-            weighted=self.weighted + mixes,
+            weighted=self.weighted + rule.mixes,
         )
 
     def _summed(self, layer: Sum, allowance: "_Allowance") -> "Relaxation":
@@ -175,10 +167,7 @@ class Relaxation:
     def _tightened(self, layer: nn.Module, allowance: "_Allowance") -> Box:
         """Backward bounds for the units whose intervals cost the most, as the budget allows."""
         lower, upper = flat(self.box.lower), flat(self.box.upper)
-        cost = upper - lower
-        if isinstance(layer, nn.ReLU):  # a unit of known sign is exact already
-            cost = (-lower).relu() * upper.relu() / cost
-        cost = cost.nan_to_num(0.0)
+        cost = rule_of(layer).looseness(lower, upper).nan_to_num(0.0)
         wanted = (cost > 0).sum(dim=1) * (self.weighted > 1)
         windows = Windows.of(self.path, self.box.clean.shape[1:])
         if windows and 2 * windows.work > self.work:

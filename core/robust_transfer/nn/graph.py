@@ -1,95 +1,42 @@
-"""A model as a tree of known layers. Storage and certifiers both walk this tree.
+"""A model as a tree of layers that have rules. Storage and certifiers both walk this tree.
 
 Layers are matched by their exact type, because a subclass or a hook may compute anything.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from robust_transfer.errors import InputError
-from robust_transfer.nn.layers import (
-    CustomLeaf,
-    Frozen,
-    Normalize,
-    Opaque,
-    Permute,
-    Reshape,
-    Slice,
-    Sum,
-)
+from robust_transfer.nn.layers import MOVES, RESHAPES, Frozen, Opaque, Sum
+from robust_transfer.nn.rules import record_named, record_of
+from robust_transfer.nn.rules.base import Applied, LayerRule, UnknownLayer
 
-_POOL = ("kernel_size", "stride", "padding", "ceil_mode")
-_BATCH_NORM = ("num_features", "eps", "momentum", "affine", "track_running_stats")
-_CONV = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
-
-# Each leaf's constructor arguments, which are also its attributes.
-LEAVES: dict[type[nn.Module], tuple[str, ...]] = {
-    nn.Identity: (),
-    nn.Flatten: ("start_dim", "end_dim"),
-    nn.Unflatten: ("dim", "unflattened_size"),
-    nn.Dropout: ("p",),
-    nn.Linear: ("in_features", "out_features", "bias"),
-    nn.Conv2d: (*_CONV, "bias", "padding_mode"),
-    nn.BatchNorm1d: _BATCH_NORM,
-    nn.BatchNorm2d: _BATCH_NORM,
-    nn.AvgPool2d: (*_POOL, "count_include_pad", "divisor_override"),
-    nn.AdaptiveAvgPool2d: ("output_size",),
-    nn.MaxPool2d: (*_POOL, "dilation"),
-    nn.ReLU: (),
-    nn.Tanh: (),
-    nn.Sigmoid: (),
-    Normalize: ("shape",),
-    Reshape: ("shape", "drop", "add"),
-    Permute: ("axes",),
-    Slice: ("start", "stop"),
-}
-NONLINEAR: set[type[nn.Module]] = {nn.ReLU, nn.Tanh, nn.Sigmoid, nn.MaxPool2d}
-RESHAPES = (nn.Identity, nn.Flatten, nn.Unflatten, Reshape)
-"""Layers that keep every value, in order."""
-MOVES = (*RESHAPES, Permute, Slice)
-"""Layers that only move or drop values."""
-
-
-def _own_leaves(base: type[CustomLeaf]) -> Iterator[type[CustomLeaf]]:
-    for leaf in base.__subclasses__():
-        if leaf.__module__.startswith("robust_transfer."):
-            yield leaf
-        yield from _own_leaves(leaf)
-
-
-def _arguments(leaf: type[nn.Module]) -> tuple[str, ...] | None:
-    """A known leaf's constructor arguments."""
-    if issubclass(leaf, CustomLeaf) and leaf in _own_leaves(CustomLeaf):
-        return leaf.arguments
-    return LEAVES.get(leaf)
-
-
-def _leaf_named(name: str) -> type[nn.Module] | None:
-    # Imported late, so that kernel layers may themselves use this package.
-    import_module("robust_transfer.nn.kernels")
-    every = (*LEAVES, *_own_leaves(CustomLeaf))
-    return next((leaf for leaf in every if leaf.__name__ == name), None)
-
-
-class UnknownLayer(InputError):
-    """The model holds a layer that the caller has no rule for."""
+__all__ = [
+    *("MOVES", "RESHAPES", "UnknownLayer", "altered", "chain", "from_graph", "is_affine"),
+    *("leaves", "rule_of", "to_graph", "unknown_layers"),
+]
+_METHODS = frozenset({"forward", "train", "eval", "_conv_forward", "_call_impl", "_apply"})
+_PLAIN_TENSORS = (Tensor, nn.Parameter, type(None))
 
 
 def altered(module: nn.Module) -> bool:
-    """Whether a hook or a replaced `forward` may change what the module computes."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    """Whether a hook, a replaced method or a tensor subclass may change outputs or gradients."""
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    if hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    own = vars(module)
+    tensors = (*module._parameters.values(), *module._buffers.values(), own.get("weight"))
+    return not _METHODS.isdisjoint(own) or any(
+        isinstance(t, Tensor) and type(t) not in _PLAIN_TENSORS for t in tensors
+    )
 
 
 def chain(model: nn.Module) -> list[nn.Module]:
     """The layers in the order that they run, with wrappers opened. A `Sum` is one layer."""
-    if altered(model):
-        return [model]
-    if type(model) is nn.Sequential:
+    if type(model) is nn.Sequential and not altered(model):
         return [layer for child in model for layer in chain(child)]
-    if type(model) is Frozen or type(model) is Opaque:
+    if (type(model) is Frozen or type(model) is Opaque) and not altered(model):
         return chain(model.module)
     return [model]
 
@@ -104,26 +51,31 @@ def leaves(model: nn.Module) -> Iterator[nn.Module]:
             yield layer
 
 
-def _known(layer: nn.Module) -> bool:
-    # BatchNorm without running statistics makes a row's output depend on the rest of its batch.
-    tracks = getattr(layer, "track_running_stats", True)
-    return _arguments(type(layer)) is not None and not altered(layer) and tracks
+def rule_of(layer: nn.Module) -> LayerRule:
+    if (record := record_of(layer)) is None:
+        raise UnknownLayer(f"There is no rule for the layer {type(layer).__name__}.")
+    return record.rule
 
 
-def unknown_layers(model: nn.Module) -> list[str]:
-    """The names of the layer types that are not part of the graph's vocabulary."""
-    names = (
-        type(layer).__name__ + (" (with a hook)" if altered(layer) else "")
-        for layer in leaves(model)
-        if not _known(layer)
-    )
+def unknown_layers(
+    model: nn.Module, suffices: Callable[[LayerRule, nn.Module], bool] | None = None
+) -> list[str]:
+    """The names of the layer types that have no rule, or whose rule fails the test `suffices`."""
+    names = []
+    for layer in leaves(model):
+        record, name = record_of(layer), type(layer).__name__
+        if altered(layer):
+            names.append(f"{name} (with a hook)")
+        elif record is None or not record.rule.accepts(layer):
+            names.append(name)
+        elif suffices and not suffices(record.rule, layer):
+            names.append(record.name if type(layer) is Applied else name)
     return list(dict.fromkeys(names))
 
 
 def is_affine(model: nn.Module) -> bool:
     """Whether the model, in evaluation mode, is certainly an affine function of its input."""
-    linear = LEAVES.keys() - NONLINEAR
-    return all(_known(layer) and type(layer) in linear for layer in leaves(model))
+    return not unknown_layers(model, lambda rule, _: rule.affine)
 
 
 def to_graph(model: nn.Module) -> dict[str, Any]:
@@ -142,19 +94,24 @@ def to_graph(model: nn.Module) -> dict[str, Any]:
                 if layer is not None
             ]
             return {"type": "Sequential", "layers": layers}
-        if (names := _arguments(type(model))) is not None:
-            arguments = {name: getattr(model, name) for name in names}
-            if isinstance(model, nn.Linear | nn.Conv2d):
-                arguments["bias"] = arguments["bias"] is not None
-            return {"type": type(model).__name__, **arguments}
+        if record := record_of(model):
+            settings = record.rule.settings(model)
+            if record.plugin:  # apart, so that a setting may have any name
+                return {"type": record.name, "plugin": dict(record.plugin), "settings": settings}
+            return {"type": record.name, **settings}
     raise UnknownLayer(f"The layer {type(model).__name__} cannot be stored without a factory.")
 
 
 def from_graph(
     node: Mapping[str, Any], factory: Callable[[Mapping[str, Any]], nn.Module]
 ) -> nn.Module:
-    """Build the structure again. `factory` turns the recipe of an opaque part into its module."""
+    """Build the structure again.
+
+    `factory` builds an opaque part from its recipe, and a plugin's layer from its node.
+    """
     match node["type"]:
+        case _ if "plugin" in node:
+            return factory(node)
         case "Opaque":
             return Opaque(factory(node["recipe"]), node["recipe"])
         case "Frozen":
@@ -166,9 +123,6 @@ def from_graph(
             for name, layer in node["layers"]:
                 sequence.add_module(name, from_graph(layer, factory))
             return sequence
-        case name if leaf := _leaf_named(name):
-            arguments = {key: node[key] for key in _arguments(leaf) or ()}
-            return leaf(
-                **{key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
-            )
+        case name if record := record_named(name):
+            return record.rule.build(node)
     raise UnknownLayer(f"The stored layer {node['type']} is unknown. Upgrade robust-transfer.")

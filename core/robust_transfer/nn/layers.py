@@ -12,7 +12,7 @@ from robust_transfer.contracts import Task
 class CustomLeaf(nn.Module):
     """A nonlinear layer of this package that brings its own rules for storage and bounds.
 
-    Subclasses defined elsewhere stay unknown, since a stored model could not find them again.
+    A subclass defined elsewhere stays unknown. Give a plugin's layer a `LayerRule` instead.
     """
 
     arguments: ClassVar[tuple[str, ...]] = ()
@@ -78,7 +78,7 @@ class Reshape(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.shape is not None:
-            return x.reshape(len(x), *self.shape)
+            return x.reshape(x.shape[0], *self.shape)
         if self.add is not None:
             return x.unsqueeze(self.add)
         axes = range(1, x.ndim) if self.drop is None else {self.drop % x.ndim} - {0}
@@ -105,6 +105,29 @@ class Slice(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x[:, self.start : self.stop]
+
+
+class Gather(nn.Module):
+    """Each output copies one entry of the flattened row, counted from 1. Index 0 gives zero.
+
+    It stands for indexing, transposing and padding. A sum of such layers is a concatenation.
+    """
+
+    index: Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        self.register_buffer("index", torch.zeros(self.shape, dtype=torch.long))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.pad(x.reshape(x.shape[0], -1), (1, 0))[:, self.index]
+
+
+RESHAPES = (nn.Identity, nn.Flatten, nn.Unflatten, Reshape)
+"""Layers that keep every value, in order."""
+MOVES = (*RESHAPES, Permute, Slice)
+"""Layers that only move or drop values."""
 
 
 class Sum(nn.Module):

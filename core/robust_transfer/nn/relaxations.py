@@ -5,18 +5,14 @@ Everything is measured from the clean input's values, so affine layers have no o
 (rows, k, *shape): k linear functions for each row.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.grad import conv2d_input
 
-from robust_transfer.nn.graph import RESHAPES
-from robust_transfer.nn.interval import Box, flat
-from robust_transfer.nn.norms import pair
+from robust_transfer.nn.box import flat
 
 Rows = Tensor | slice
 Choices = Mapping[object, Tensor]
@@ -42,28 +38,14 @@ class Affine:
     layer: nn.Module
     shape: torch.Size
     """Of one input."""
+    transposed: Callable[[Any, Tensor, torch.Size], Tensor]
 
     def select(self, rows: Rows) -> Self:
         return self
 
     def backward(self, slopes: Tensor, choices: Choices) -> tuple[Tensor, float]:
-        return self._transposed(slopes.flatten(0, 1)).reshape(*slopes.shape[:2], *self.shape), 0.0
-
-    def _transposed(self, slopes: Tensor) -> Tensor:
-        layer, shape = self.layer, (len(slopes), *self.shape)
-        if isinstance(layer, (*RESHAPES, nn.Dropout)):
-            return slopes
-        if isinstance(layer, nn.Linear):
-            return slopes @ layer.weight
-        if isinstance(layer, nn.Conv2d) and layer.padding_mode == "zeros":
-            settings = (layer.stride, layer.padding, layer.dilation, layer.groups)
-            if not isinstance(layer.padding, str):
-                result: Tensor = conv2d_input(shape, layer.weight, slopes, *settings)
-                return result
-        with torch.enable_grad():
-            origin = slopes.new_zeros(shape, requires_grad=True)
-            outputs = layer(origin)
-        return torch.autograd.grad(outputs, origin, slopes, create_graph=slopes.requires_grad)[0]
+        before = self.transposed(self.layer, slopes.flatten(0, 1), self.shape)
+        return before.reshape(*slopes.shape[:2], *self.shape), 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,87 +76,6 @@ class Lines:
             rising, (slope - self.upper_slope)[:, None]
         )
         return before, dot(slopes, self.upper_offset) + dot(rising, offset - self.upper_offset)
-
-
-def relu_lines(box: Box) -> Lines:
-    """The chord above, and below whichever of 0 and the identity leaves less area."""
-    lower, upper, clean = box.lower, box.upper, box.clean
-    free, active = ~((lower >= 0) | (upper <= 0)), (lower >= 0).to(clean.dtype)
-    chord = (upper / (upper - lower)).where(free, active)
-    slope = (upper > -lower).to(clean.dtype).where(free, active)
-    above = chord * (clean - lower.where(free, 0.0)) - clean.relu()
-    return Lines(slope, slope * clean - clean.relu(), chord, above, clean, free)
-
-
-def sigmoid_lines(layer: nn.Tanh | nn.Sigmoid, box: Box) -> Lines:
-    """Two parallel lines with the chord's slope.
-
-    The curve is furthest from such a line at an end, or where it has that slope itself.
-    """
-    lower, upper, clean = box.lower, box.upper, box.clean
-    stretch = 1.0 if isinstance(layer, nn.Tanh) else 2.0  # sigmoid(z) = (1 + tanh(z / 2)) / 2
-    chord = ((layer(upper) - layer(lower)) / (upper - lower)).where(upper > lower, 0.0)
-    slope = chord.clamp(0, stretch**-2)
-    # tanh' = 1 / cosh². Unlike 1 − tanh², this stays accurate for tiny slopes.
-    turn = stretch * (slope * stretch**2).rsqrt().acosh()
-    points = torch.stack([lower, upper, turn.clamp(lower, upper), (-turn).clamp(lower, upper)])
-    gaps = layer(points) - layer(clean) - slope * (points - clean)
-    return Lines(slope, gaps.amin(dim=0), slope, gaps.amax(dim=0), clean)
-
-
-@dataclass(frozen=True, eq=False)
-class Pick:
-    """Each output is one input of the same channel."""
-
-    index: Tensor
-    """(rows, channels, outputs)."""
-    shape: torch.Size
-
-    def select(self, rows: Rows) -> Self:
-        return replace(self, index=self.index[rows])
-
-    def backward(self, slopes: Tensor, choices: Choices) -> tuple[Tensor, float]:
-        slopes = slopes.flatten(-2)
-        blank = slopes.new_zeros(*slopes.shape[:-1], self.shape[-2:].numel())
-        spread = blank.scatter_add(-1, self.index[:, None].expand_as(slopes), slopes)
-        return spread.unflatten(-1, self.shape[-2:]), 0.0
-
-
-def max_pool_steps(layer: nn.MaxPool2d, box: Box) -> list[Step]:
-    """Follow the entry z of each window that has the highest lower bound.
-
-    With M the highest upper bound of the others, z ≤ max ≤ M + relu(z − M).
-    """
-    pooled = layer(box.clean)
-    windows = _windows(layer, box.clean.shape[-2:], pooled.shape[-2:]).to(pooled.device)
-    lower, upper, clean = (
-        functional.pad(values.flatten(-2), (1, 0), value=-torch.inf)[..., windows]
-        for values in (box.lower, box.upper, box.clean)
-    )
-    chosen = lower.argmax(dim=-2, keepdim=True)
-    low, high, own = (v.gather(-2, chosen).view_as(pooled) for v in (lower, upper, clean))
-    others = upper.scatter(-2, chosen, -torch.inf).amax(dim=-2).view_as(pooled).maximum(low)
-    slope = ((high - others).relu() / (high - low)).where(high > low, 0.0)
-    above = others + slope * (own - low) - pooled
-    index = (windows.expand_as(lower).gather(-2, chosen)[..., 0, :] - 1).clamp_min(0)
-    return [
-        Pick(index, box.clean.shape[1:]),
-        Lines(torch.ones_like(own), own - pooled, slope, above, own),
-    ]
-
-
-def _windows(layer: nn.MaxPool2d, size: torch.Size, pooled: torch.Size) -> Tensor:
-    """(entries, windows): each entry's position in its channel counted from 1, or 0 for padding."""
-    settings = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-    pairs = [pair(value) for value in settings]
-    down, across = (
-        torch.arange(kernel)[:, None] * dilation + torch.arange(count) * stride - padding
-        for count, kernel, stride, padding, dilation in zip(pooled, *pairs, strict=True)
-    )
-    down, across = down[:, None, :, None], across[None, :, None, :]
-    inside = (down >= 0) & (down < size[0]) & (across >= 0) & (across < size[1])
-    positions: Tensor = (down * size[1] + across + 1) * inside
-    return positions.flatten(2).flatten(0, 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robust_transfer.contracts import Ball
+from robust_transfer.nn.box import Box
 from robust_transfer.nn.cost import VALUE_COST, layer_cost
-from robust_transfer.nn.interval import Box
 from robust_transfer.nn.layers import Normalize
 from robust_transfer.nn.relaxations import Affine, Lines, Step
 
