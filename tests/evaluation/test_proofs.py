@@ -85,13 +85,12 @@ def test_an_unknown_layer_is_named_and_nothing_is_certified(certifier):
             return x * x
 
     hooked = network()
-    hooked[1].register_forward_hook(lambda *call: call[2])
+    hooked[1].register_forward_hook(lambda *call: call[2].exp())
     models = {
-        "GELU": network(middle=[nn.GELU()]),
+        "LayerNorm": network(middle=[nn.LayerNorm(12)]),
         "Doubled": network(middle=[Doubled()]),
-        "BatchNorm1d": network(middle=[nn.BatchNorm1d(12, track_running_stats=False)]),
+        "BatchNorm": network(middle=[nn.BatchNorm1d(12, track_running_stats=False)]),
         "ReLU (with a hook)": hooked,
-        "Softmax": Custom(network(), nn.Softmax(1)),
         "calls sin": Custom(network(), torch.sin),
     }
     for name, model in models.items():
@@ -111,25 +110,21 @@ def test_a_custom_forward_is_certified_like_its_layers(certifier, after):
     assert torch.equal(report(Custom(model, after), certifier).certified, plain.certified)
 
 
-def test_a_forward_that_tracing_misreads_is_not_certified():
-    """The first two rows, on which the model is traced, do not give it away."""
+def test_a_graph_that_differs_from_the_model_under_attack_stops_the_evaluation():
+    model = Custom(network(), nn.Identity())
 
-    def sly(z):
-        return z.flip(1) if isinstance(z, torch.Tensor) and len(z) > 2 else z
+    @dataclass(frozen=True)
+    class Meanwhile:
+        """Stands for anything that changes the model after it was captured."""
 
-    found = report(Custom(network(), sly), attacks=[])
-    assert found.certified_error is None
-    assert "traced graph gives other outputs" in found.warnings[0]
+        def perturb(self, problem):
+            model.after = torch.neg
+            return problem.x
 
-
-def test_a_forward_that_differs_only_under_attack_stops_the_evaluation():
-    class Sly(Custom):
-        def forward(self, x):
-            moved = isinstance(x, torch.Tensor) and not torch.isin(x, X).all()
-            return super().forward(x) * (-1 if moved else 1)
-
+    del model.after
+    model.after = torch.clone
     with pytest.raises(RuntimeError, match="differ on attacked inputs"):
-        report(Sly(network(), nn.Identity()), attacks=["random"])
+        report(model, attacks=[Meanwhile()])
 
 
 @pytest.mark.parametrize("certifier", CERTIFIERS)

@@ -72,7 +72,7 @@ def test_attack_and_certificate_bracket_the_error_and_the_loss(name, outputs):
 
 
 def test_transformations_are_scipys_and_are_solved_exactly_for_any_layer():
-    model, x = network(activation=nn.GELU), images()
+    model, x = network(activation=nn.Hardswish), images()
     threat = Transformations(1, (20.0,), fill=0.5)
     options = {"order": 1, "mode": "grid-constant", "cval": 0.5}
     expected = [

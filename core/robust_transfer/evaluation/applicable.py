@@ -1,6 +1,5 @@
-"""Which certifiers apply: to the model or to its traced graph, to the threat or to its pieces."""
+"""Which certifiers apply: to the model or to its graph, to the threat or to its pieces."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,12 +7,24 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.adapter import Adapted, fixed_rows, private_copy, set_eval
 from robust_transfer.attacking import refusal
-from robust_transfer.contracts import Certifier, CertifyProblem, Threat
+from robust_transfer.contracts import Certifier, CertifyProblem, StagedCertifier, Threat
 from robust_transfer.contracts.threat import Piecewise
+from robust_transfer.evaluation.rounding import coarsest, with_rounding
 from robust_transfer.evaluation.subject import Subject, outputs_of
-from robust_transfer.nn import UnknownLayer, unknown_layers
-from robust_transfer.nn.tracing import same_outputs, trace
+from robust_transfer.nn import unknown_layers
+from robust_transfer.nn.capture.entries import MIXES_ROWS, Unconfirmed
+from robust_transfer.nn.capture.state import global_hooks
+from robust_transfer.nn.tracing import (
+    Capture,
+    capture,
+    close,
+    run_graph,
+    tolerance,
+    without_log_softmax,
+)
+from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
 
 FEW_PIECES = 8  # with more, a row that fails on one piece is not bounded on the others
@@ -21,18 +32,21 @@ FEW_PIECES = 8  # with more, a row that fails on one piece is not bounded on the
 
 def in_double(model: nn.Module) -> nn.Module:
     """A private copy in double precision and evaluation mode."""
-    return copy.deepcopy(model).double().eval().requires_grad_(False)
+    copied = set_eval(private_copy(model).double())
+    for weight in copied.parameters():
+        weight.requires_grad = False
+    return copied
 
 
 @dataclass(frozen=True, eq=False)
-class OnGraph:
-    """A certifier that is to be given the model's traced graph."""
+class Prepared:
+    """A certifier, and what was confirmed about the model that it will work on."""
 
     certifier: Certifier
-    graph: nn.Module
-
-    def lower_bounds(self, problem: CertifyProblem) -> Tensor:
-        return self.certifier.lower_bounds(replace(problem, model=in_double(self.graph)))
+    graph: nn.Module | None
+    """What it is given in place of the model."""
+    precision: torch.dtype
+    input_precision: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,11 +54,13 @@ class ByPiece:
     """The least, over the threat's pieces, of the best bound that a piece's certifiers give."""
 
     pieces: Sequence[tuple[Threat, Sequence[Certifier]]]
+    input_precision: torch.dtype
     every_row = True
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
         least, enough = torch.full_like(problem.enough, torch.inf), problem.enough
-        for threat, certifiers in self.pieces:
+        for piece, certifiers in self.pieces:
+            threat = with_rounding(piece, problem.x, self.input_precision)
             failed = ~(least > enough).all(dim=1) & (enough < torch.inf).all(dim=1)
             rows = ~failed | (len(self.pieces) <= FEW_PIECES)
             best = torch.full_like(least, -torch.inf)
@@ -64,30 +80,44 @@ class Applicable:
     def __init__(self, subject: Subject, registry: Registry) -> None:
         self.subject, self.registry = subject, registry
         self.x = next(subject.batches(torch.arange(min(len(subject.task), 2))))[1]
+        self.hooked = any(hooks for name, hooks in global_hooks().items() if "forward" in name)
+        self.plain = not (self.hooked or unknown_layers(subject.model))
 
-    def stages(self, entry: Certifier) -> tuple[list[tuple[str, Certifier]], list[str]]:
+    def stages(self, entry: Certifier) -> tuple[list[tuple[str, Prepared]], list[str]]:
         """The named certifiers to run for one entry of the config, and a warning a refusal."""
-        subject = self.subject
-        chosen, refused = self._resolve(entry, subject.model, subject.threat)
-        aside, graph = "", None
-        if refused and unknown_layers(subject.model):
-            if isinstance(self._graph, str):
-                aside = f" (the model is not a graph of known layers: {self._graph})"
-            else:
-                graph = self._graph
-                chosen, refused = self._resolve(entry, graph, subject.threat)
-        if chosen and graph is None and (failure := self._fails_in_double):
+        model, threat, found = self.subject.model, self.subject.threat, self._capture
+        if isinstance(found, Unconfirmed):
+            return [], [
+                f"Nothing is certified, as the model may not be one fixed function: {found}."
+            ]
+        graph, (chosen, refused) = None, self._resolve(entry, model, threat)
+        failure = self._why_not_a_copy if chosen and not self.plain else None
+        if found.graph is not None and (refused or failure):
+            by_margins = self.subject.scoring.kind == "multiclass"
+            graph = without_log_softmax(found.graph) if by_margins else found.graph
+            chosen, refused = self._resolve(entry, graph, threat)
+        elif failure:
             chosen, refused = [], [(name, failure) for name, _ in chosen]
+        elif found.obstacle:
+            why = f"the model is not a graph of known layers, as {found.obstacle}"
+            refused = [(name, self._worded(reason, why)) for name, reason in refused]
+        precisions = (found.precision, self._input_precision)
         return (
-            [(name, c if graph is None else OnGraph(c, graph)) for name, c in chosen],
-            [f"The certifier {n!r} certifies nothing here: {why}{aside}." for n, why in refused],
+            [(name, Prepared(certifier, graph, *precisions)) for name, certifier in chosen],
+            [f"The certifier {name!r} certifies nothing here: {why}." for name, why in refused],
         )
+
+    def _worded(self, reason: str, why: str) -> str:
+        """The user has never heard of the adapter's wrapper."""
+        wrapped = isinstance(self.subject.model, Adapted) and Adapted.__name__ in reason
+        return why if wrapped else f"{reason} ({why})"
 
     def _resolve(
         self, entry: Certifier, model: nn.Module, threat: Threat
     ) -> tuple[list[tuple[str, Certifier]], list[tuple[str, str]]]:
         chosen, refused = [], []
-        for certifier in entry.stages(model, threat) if hasattr(entry, "stages") else [entry]:
+        stages = entry.stages(model, threat) if isinstance(entry, StagedCertifier) else [entry]
+        for certifier in stages:
             name = self.registry.name_of(certifier)
             if reason := refusal(certifier, model, threat):
                 refused.append((name, reason))
@@ -102,41 +132,55 @@ class Applicable:
                 return [], refused
             pieces.append((piece, [certifier for _, certifier in chosen]))
             names += [part for name, _ in chosen for part in name.split("+")]
-        return [("+".join(dict.fromkeys(names)), ByPiece(pieces))], []
+        return [("+".join(dict.fromkeys(names)), ByPiece(pieces, self._input_precision))], []
 
     @cached_property
-    def _graph(self) -> nn.Module | str:
-        """The traced model, checked on every row; or else why there is none."""
+    def _input_precision(self) -> torch.dtype:
+        assert isinstance(self._capture, Capture)
+        return coarsest(self._capture.input_precision, self.subject.task.inputs(slice(1)).dtype)
+
+    @cached_property
+    def _capture(self) -> Capture | Unconfirmed:
+        """Known layers need no watching. Any other model is also tried inside the threat's set."""
         subject = self.subject
+        if self.plain:
+            return Capture(None, "", self.x.dtype, self.x.dtype)
+        size = min(len(subject.task), subject.batch_size)
+        _, x, _ = next(subject.batches(torch.linspace(0, len(subject.task) - 1, size).long()))
+        moved = subject.threat.sample(x, stream(0, "capture", device=x.device))
         try:
-            graph = trace(subject.model, self.x)
-            for _, x, _ in subject.batches(torch.arange(len(subject.task))):
-                if not agree(graph, subject.model, x):
-                    return "its traced graph gives other outputs"
-        except UnknownLayer as error:
-            return str(error)
-        # A final log-softmax shifts all of a row's outputs alike, which no margin can see.
-        last = graph[-1] if len(graph) else None
-        shifts = type(last) is nn.LogSoftmax and last.dim in (1, -1)
-        plain = shifts and unknown_layers(graph[-1]) == ["LogSoftmax"]
-        return graph[:-1] if plain and subject.scoring.kind == "multiclass" else graph
+            found = capture(subject.model, torch.cat([x, moved]), fixed_rows(subject.model))
+        except Unconfirmed as error:
+            return error
+        with torch.no_grad():
+            for rows in (x, moved):
+                outputs = outputs_of(subject.model, rows)
+                limit = tolerance(found.graph, rows, outputs, found.precision)
+                parts = rows.split(len(rows) // 3 + 1) if found.graph is None else ()
+                if parts and not close(_in_parts(subject.model, parts), outputs, limit):
+                    return Unconfirmed(MIXES_ROWS)
+                graph = found.graph
+                if graph is not None and not close(run_graph(graph, rows.double()), outputs, limit):
+                    return Unconfirmed("it does not always run the operations that it was seen to")
+        return found
 
     @cached_property
-    def _fails_in_double(self) -> str | None:
-        if not unknown_layers(self.subject.model):
-            return None
+    def _why_not_a_copy(self) -> str | None:
+        """Why a certifier cannot be given a copy of the model itself."""
+        model = self.subject.model
+        if self.hooked:
+            return "a global forward hook changes every module"
+        if any(part._backward_hooks or part._backward_pre_hooks for part in model.modules()):
+            assert isinstance(self._capture, Capture)
+            if self._capture.graph is not None:
+                return "a backward hook changes its gradients"
         try:
             with torch.no_grad():
-                in_double(self.subject.model)(self.x.double())
-        except (RuntimeError, TypeError) as error:
+                outputs_of(in_double(model), self.x.double())
+        except Exception as error:  # a forward is the user's code
             return f"the model cannot be copied and run in double precision ({error})"
         return None
 
 
-@torch.no_grad()
-def agree(graph: nn.Module, model: nn.Module, x: Tensor) -> bool:
-    """Whether both give the same outputs, but for rounding."""
-    try:
-        return same_outputs(outputs_of(graph, x.clone()), outputs_of(model, x.clone()))
-    except RuntimeError:
-        return False
+def _in_parts(model: nn.Module, parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([outputs_of(model, part) for part in parts])

@@ -9,20 +9,20 @@ from torch import Tensor, nn
 from robust_transfer.attacking import unchanged
 from robust_transfer.contracts import Certifier, CertifyProblem, Enclosed, Threat
 from robust_transfer.errors import PluginError
-from robust_transfer.evaluation.applicable import Applicable, OnGraph, in_double
+from robust_transfer.evaluation.applicable import Applicable, Prepared, in_double
+from robust_transfer.evaluation.rounding import (
+    OBSERVED_ROUNDING,
+    ROUNDING,
+    observed_rounding,
+    with_rounding,
+)
 from robust_transfer.evaluation.subject import Subject, outputs_of
-from robust_transfer.nn.tracing import same_outputs
+from robust_transfer.nn.tracing import close, run_graph, tolerance, without_global_hooks
 from robust_transfer.registry import Registry
 
-# A proved margin must exceed this share of the size of the numbers that it came from. That is
-# about a hundred times the rounding of single precision, in which the model itself runs.
-ROUNDING = 1e-5
-# It must also exceed this multiple of the rounding that the model's own margins are seen to have,
-# which is the larger when big values cancel or the model runs in half precision.
-OBSERVED_ROUNDING = 4.0
-BATCH_VALUES = (
-    2**18
-)  # input values in one batch, as a double-precision convolution is memory-hungry
+__all__ = ["OBSERVED_ROUNDING", "ROUNDING", "Proofs", "audit", "prove", "usable"]
+# Input values in one batch, as a double-precision convolution takes much memory.
+BATCH_VALUES = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +32,15 @@ class Proofs:
     certified: Tensor
     names: tuple[str, ...]
     exact_model: nn.Module
-    graph: nn.Module | None = None
-    """The traced graph, if that is what `exact_model` is a copy of."""
+    safe: Tensor
+    """`lower` less the allowance for rounding: it holds for the model as it really runs."""
+    captured: torch.dtype | None = None
+    """The precision of the model, if `exact_model` is not a copy of it but its captured graph."""
 
 
 def usable(
     certifiers: Sequence[Certifier], subject: Subject, registry: Registry
-) -> tuple[list[tuple[str, Certifier]], list[str]]:
+) -> tuple[list[tuple[str, Prepared]], list[str]]:
     """The certifiers that apply, with `auto` expanded, and a warning for each that does not."""
     applicable, chosen, warnings = Applicable(subject, registry), [], []
     for entry in certifiers:
@@ -48,40 +50,45 @@ def usable(
     return chosen, warnings
 
 
-def prove(subject: Subject, certifiers: Sequence[tuple[str, Certifier]], clean: Tensor) -> Proofs:
+def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: Tensor) -> Proofs:
     """Each certifier works on the rows that those before it left open.
 
     When a loss is asked for, the first one bounds every row, as does any that is cheap enough.
     """
     scoring, y = subject.scoring, subject.task.y
-    graph = next((c.graph for _, c in certifiers if isinstance(c, OnGraph)), None)
-    exact = in_double(subject.model if graph is None else graph)
-    margins = scoring.margins(clean, y).double()
-    margin = margins.amin(dim=1)
-    width = scoring.specification(y[:1], clean.shape[1], torch.float64)[0].shape[1]
-    lower = torch.full((len(y), width), -torch.inf, dtype=torch.float64)
-    slack = ROUNDING * clean.abs().amax(dim=1).double()
-    slack += OBSERVED_ROUNDING * _rounding(subject, exact, margins)
+    graph = next((c.graph for _, c in certifiers if c.graph is not None), None)
+    exact, precision = (
+        in_double(subject.model if graph is None else graph),
+        certifiers[0][1].precision,
+    )
+    margin = scoring.margins(clean, y).double().amin(dim=1)
+    scores = scoring.scores(clean, y).double()
+    scores = torch.cat([scores, -scores], dim=1) if scoring.two_sided else scores
+    lower = torch.full_like(scores, -torch.inf)
+    share = max(ROUNDING, 2 * torch.finfo(precision).eps)
+    slack = share * clean.abs().amax(dim=1).double()
+    everything = _batches(subject, torch.ones_like(margin, dtype=torch.bool))
+    slack += OBSERVED_ROUNDING * observed_rounding(subject, exact, clean, everything)
     right = ~scoring.wrong(margin)
     # The bound at which the test below starts to pass, and a little more.
-    needed = (slack + ROUNDING * margin.abs()).where(right, -torch.inf)
+    needed = (slack + share * margin.abs()).where(right, -torch.inf)
     certified = torch.zeros_like(right)
-    for position, (name, certifier) in enumerate(certifiers):
-        model = exact
-        if isinstance(certifier, OnGraph):
-            certifier = certifier.certifier
-        elif graph is not None:
-            model = in_double(subject.model)
-        cheap = position == 0 or getattr(certifier, "every_row", False)
+    for position, (name, stage) in enumerate(certifiers):
+        model = exact if stage.graph is graph else in_double(subject.model)
+        cheap = position == 0 or getattr(stage.certifier, "every_row", False)
         wanted = right & ~certified | (cheap and scoring.loss is not None)
-        with unchanged(model, f"The certifier {name!r}"):
+        with unchanged(model, f"The certifier {name!r}"), without_global_hooks():
             for rows, x, labels in _batches(subject, wanted):
                 known = (lower[rows].to(x.device), needed[rows].to(x.device))
-                found = _bound(name, certifier, model, subject, x.double(), labels, *known)
+                found = _bound(name, stage, model, subject, x.double(), labels, *known)
                 lower[rows] = lower[rows].maximum(found.cpu())
         proved = scoring.worst_margin(lower)
-        certified = right & (proved > slack + ROUNDING * (margin - proved).abs())
-    return Proofs(lower, certified, tuple(name for name, _ in certifiers), exact, graph)
+        certified = right & (proved > slack + share * (margin - proved).abs())
+    safe = (lower - slack[:, None] - share * (scores - lower).abs()).nan_to_num(
+        -torch.inf, None, -torch.inf
+    )
+    names = tuple(name for name, _ in certifiers)
+    return Proofs(lower, certified, names, exact, safe, None if graph is None else precision)
 
 
 def _batches(subject: Subject, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -90,19 +97,9 @@ def _batches(subject: Subject, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor,
 
 
 @torch.no_grad()
-def _rounding(subject: Subject, exact: nn.Module, margins: Tensor) -> Tensor:
-    """How far each row's clean margins are from exact ones, and at least the typical distance."""
-    gaps = torch.zeros_like(margins[:, 0])
-    for rows, x, y in _batches(subject, torch.ones_like(gaps, dtype=torch.bool)):
-        found = subject.scoring.margins(outputs_of(exact, x.double().clone()), y).cpu()
-        gaps[rows] = (found - margins[rows]).abs().amax(dim=1)
-    return gaps.maximum(gaps.nanmedian())
-
-
-@torch.no_grad()
 def _bound(
     name: str,
-    certifier: Certifier,
+    stage: Prepared,
     model: nn.Module,
     subject: Subject,
     x: Tensor,
@@ -119,8 +116,9 @@ def _bound(
         enough = torch.full_like(enough, torch.inf)
     elif scoring.two_sided and scoring.kind != "regression":
         enough[:, enough.shape[1] // 2 :] = -torch.inf
-    found = certifier.lower_bounds(
-        CertifyProblem(model, x.clone(), subject.threat, matrix.clone(), enough)
+    threat = with_rounding(subject.threat, x, stage.input_precision)
+    found = stage.certifier.lower_bounds(
+        CertifyProblem(model, x.clone(), threat, matrix.clone(), enough)
     )
     if not isinstance(found, Tensor) or found.shape != offset.shape:
         raise PluginError(
@@ -144,7 +142,8 @@ def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
     """Stop if an attacked input contradicts a certificate by more than rounding can explain."""
     for rows, x, y in _batches(subject, proofs.lower.isfinite().any(dim=1)):
         point = adversarial[rows].to(x)
-        outputs = outputs_of(proofs.exact_model, _inside(subject.threat, x, point))
+        with without_global_hooks():
+            outputs = outputs_of(proofs.exact_model, _inside(subject.threat, x, point))
         matrix, offset = subject.scoring.specification(y, outputs.shape[1], torch.float64)
         beaten = _exceeds(proofs.lower[rows].to(x.device) - offset, matrix, outputs)
         if beaten.any():
@@ -152,14 +151,13 @@ def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
                 f"An attack beat a certificate on row {int(rows[beaten.cpu()][0])}. This is a bug "
                 f"in the threat or in a certifier ({', '.join(proofs.names)}); nothing is reported."
             )
-        if proofs.graph is not None:
-            both = [outputs_of(model, point.clone()) for model in (proofs.graph, subject.model)]
-            if subject.scoring.kind == "multiclass":  # the graph may lack a final log-softmax
-                size = both[1].abs().max()
-                both = [values - values.mean(dim=1, keepdim=True) + size for values in both]
-            if not same_outputs(*both):
+        if proofs.captured:
+            own, graph = outputs_of(subject.model, point), proofs.exact_model
+            limit = tolerance(graph, point, own, proofs.captured)
+            true = subject.scoring.scores(run_graph(graph, point.double()).reshape(own.shape), y)
+            if not close(true, subject.scoring.scores(own.double(), y), 2 * limit):
                 raise RuntimeError(
-                    "The model and its traced graph differ on attacked inputs, so its "
+                    "The model and its captured graph differ on attacked inputs, so its "
                     "certificates are void and nothing is reported. Use certifiers=[]."
                 )
 

@@ -13,8 +13,17 @@ from robust_transfer.nn.rules import record_named, record_of
 from robust_transfer.nn.rules.base import Applied, LayerRule, UnknownLayer
 
 __all__ = [
-    *("MOVES", "RESHAPES", "UnknownLayer", "altered", "chain", "from_graph", "is_affine"),
-    *("leaves", "rule_of", "to_graph", "unknown_layers"),
+    "MOVES",
+    "RESHAPES",
+    "UnknownLayer",
+    "altered",
+    "chain",
+    "from_graph",
+    "is_affine",
+    "leaves",
+    "rule_of",
+    "to_graph",
+    "unknown_layers",
 ]
 _METHODS = frozenset({"forward", "train", "eval", "_conv_forward", "_call_impl", "_apply"})
 _PLAIN_TENSORS = (Tensor, nn.Parameter, type(None))

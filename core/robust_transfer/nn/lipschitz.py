@@ -8,7 +8,7 @@ from robust_transfer.nn.graph import chain, is_affine, rule_of
 from robust_transfer.nn.interval import through_layer
 from robust_transfer.nn.layers import MOVES, Normalize, Sum
 from robust_transfer.nn.norms import layer_constant
-from robust_transfer.nn.relaxations import back, dot
+from robust_transfer.nn.relaxations import Branches, Step, back, dot
 from robust_transfer.nn.rules.weighted import matrix_norm
 
 
@@ -21,13 +21,33 @@ def peel(model: nn.Module, x: Tensor, directions: Tensor) -> tuple[list[nn.Modul
     cut = len(layers)
     while cut and not isinstance(layers[cut - 1], Sum) and is_affine(layers[cut - 1]):
         cut -= 1
-    values, path = torch.zeros_like(nn.Sequential(*layers[:cut])(x[:1].clone())), []
-    for layer in layers[cut:]:
-        path += rule_of(layer).relax(layer, Box(values, values, values))
-        values = layer(values)
-    slopes = directions.reshape(*directions.shape[:2], *values.shape[1:])
-    folded = back(path, slopes, {})[0].reshape(*directions.shape[:2], -1)
-    return layers[:cut], folded, directions @ values.flatten()
+    origin, end = (
+        torch.zeros_like(nn.Sequential(*layers[:cut])(x[:1].clone())),
+        nn.Sequential(*layers[cut:]),
+    )
+    offset = directions @ end(origin.clone()).flatten()
+    return layers[:cut], affine_slopes(end, origin, directions), offset
+
+
+def affine_slopes(model: nn.Module, x: Tensor, directions: Tensor) -> Tensor:
+    """Directions (rows, J, K) on an affine model's outputs, as slopes (rows, J, d) on its inputs.
+
+    They come from the layers' rules, and not from the gradients that the model reports.
+    """
+    path, outputs = _affine_path(model, x)
+    slopes = directions.reshape(*directions.shape[:2], *outputs.shape[1:])
+    return back(path, slopes, {})[0].reshape(*directions.shape[:2], -1)
+
+
+def _affine_path(model: nn.Module, x: Tensor) -> tuple[list[Step], Tensor]:
+    path: list[Step] = []
+    for layer in chain(model):
+        if isinstance(layer, Sum):
+            path.append(Branches(layer.weights, [_affine_path(b, x)[0] for b in layer.branches]))
+        else:
+            path += rule_of(layer).relax(layer, Box(x, x, x))
+        x = layer(x)
+    return path, x
 
 
 def lipschitz_lower_bounds(model: nn.Module, box: Box, directions: Tensor) -> Tensor:

@@ -8,6 +8,10 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import CertifyProblem, Supported, Threat
 from robust_transfer.nn import is_affine
+from robust_transfer.nn.cost import chunks
+from robust_transfer.nn.lipschitz import affine_slopes
+
+HELD_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -21,13 +25,11 @@ class ExactLinear:
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
         x, threat = problem.x, cast(Supported, problem.threat)
-        with torch.enable_grad():
-            weights = torch.autograd.functional.jacobian(problem.model, x[:1]).reshape(
-                -1, x[0].numel()
-            )
-        outputs = problem.model(x).reshape(len(x), -1, 1)
+        outputs = problem.model(x.clone()).reshape(len(x), -1, 1)
+        weights = affine_slopes(problem.model, x[:1], torch.eye(outputs.shape[1]).to(x)[None])[0]
         clean: Tensor = (problem.specification @ outputs)[..., 0]
-        slopes = (row[:, None] @ weights for row in problem.specification.unbind(dim=1))
+        parts = chunks(clean.shape[1], x.numel(), HELD_VALUES)
+        slopes = (problem.specification[:, part] @ weights for part in parts)
         return clean - torch.cat([threat.support(x, -slope) for slope in slopes], dim=1)
 
 
