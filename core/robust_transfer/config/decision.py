@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from robust_transfer.contracts import Tasks
 from robust_transfer.errors import choices, require
 
 
@@ -24,6 +25,26 @@ class DecisionConfig:
         for key in ("threshold", "recall"):
             value = getattr(self, key)
             require(value is None or 0 < value < 1, f"{key} must lie between 0 and 1, not {value}.")
+
+    def check(self, tasks: Tasks) -> None:
+        """Refuse, before any training, what these rows cannot settle."""
+        positive = self.positive_index(tasks.train.classes)
+        if self.recall is None:
+            return
+        assert tasks.train.classes
+        name = tasks.train.classes[positive]
+        if tasks.validation:
+            require(
+                (tasks.validation.y == positive).any(),
+                f"decision.recall cannot be measured: no validation row has the class {name!r}. "
+                "Raise data.validation_size, or set it to 0 to cross-validate the training rows.",
+            )
+        else:
+            require(
+                tasks.train.y.bincount(minlength=2).min() > 1,
+                "decision.recall is cross-validated, so each class needs at least two training "
+                "rows. Give more rows, or set decision.threshold.",
+            )
 
     def positive_index(self, classes: tuple[str, ...] | None) -> int:
         """Which class is positive. It also checks that there are two."""

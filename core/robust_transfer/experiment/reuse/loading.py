@@ -49,7 +49,7 @@ def model_folder(
 ) -> Iterator[tuple[Path, bool]]:
     """The folder of a run's model, or the given folder; and whether it came from the store."""
     path = Path(source).expanduser()
-    if isinstance(source, os.PathLike) or not source.isalnum() or path.is_dir():
+    if isinstance(source, os.PathLike) or path.name != source or path.is_dir():
         require(path.is_dir(), f"{source} is neither a folder nor the id of a run.")
         folder = path / "model" if (path / "model" / "model.json").is_file() else path
         files = read_description(folder).get("plugin_files", ())
@@ -105,8 +105,10 @@ def stored_model(
     run_id: str, tracking_uri: str | None, plugins: Plugins
 ) -> tuple[nn.Module, dict[str, Any], SeenRows]:
     """A run's model as a part of another, its description, and the rows that it learnt from."""
-    with model_folder(run_id, tracking_uri, plugins) as (folder, trusted):
-        model, description = load_folder(folder, plugins, trusted), read_description(folder)
+    from robust_transfer.tracking.store import Store  # slow to import
+
+    with run_folder(Store(tracking_uri, create=False), run_id, plugins) as folder:
+        model, description = load_folder(folder, plugins), read_description(folder)
         for part in model.modules():
             if isinstance(part, Opaque) and "representation" in part.recipe:
                 part.recipe.setdefault("plugin_files", description["plugin_files"])

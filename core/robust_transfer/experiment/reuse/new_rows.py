@@ -16,9 +16,6 @@ from robust_transfer.contracts import Doubt, Inputs, NewRows, ReadsInputs, Reads
 from robust_transfer.errors import InputError, require
 from robust_transfer.registry import Registry
 
-FAR = 0.5
-"""A value is far outside the training range when it is this share of its width beyond an end."""
-
 
 def read_rows(
     rows: Any,
@@ -118,10 +115,11 @@ def _read_array(reader: Any, array: Any, inputs: Inputs) -> NewRows:
 
 
 def _far(new: NewRows, inputs: Inputs, training_range: Sequence[Sequence[float]]) -> list[Doubt]:
+    """A value is far outside the range when it is more than the range's width beyond an end."""
     low, high = torch.tensor(training_range, dtype=torch.float64)
     x = new.x if new.x.ndim == 2 else torch.stack(new.x.flatten(1).aminmax(dim=1), dim=1)
     x = Task("new", x, x[:, 0], None).inputs()
-    margin = FAR * (high - low) + 1e-6 * high.abs().maximum(low.abs())
+    margin = high - low + 1e-6 * high.abs().maximum(low.abs())
     far = (x < low - margin) | (x > high + margin)
     if new.x.ndim == 2 and inputs.names:
         masks: dict[str | None, Tensor] = dict(zip(inputs.names, far.T, strict=True))

@@ -220,7 +220,7 @@ class Predictor:
         subject = Subject(self.model, task, threat, scoring, _BATCH_SIZE)
         with self._evaluating():
             certifiers, warnings = usable(self._certifiers, subject, self.registry)
-            for warning in warnings if threat == self.threat else ():
+            for warning in warnings if threat is self.threat else ():
                 _log.warning("%s", warning)
             return prove(subject, certifiers, outputs) if certifiers else None
 

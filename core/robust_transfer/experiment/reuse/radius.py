@@ -34,7 +34,7 @@ def certified_radii(
         middle = (low + high) // 2
         factor = 2 ** (middle / STEPS_PER_DOUBLING)
         try:
-            scaled = threat.scaled(factor)
+            scaled = threat.scaled(factor) if middle else threat
         except InputError:  # more than the threat allows, such as an eps wider than its domain
             pending.append((group, low, middle))
             continue

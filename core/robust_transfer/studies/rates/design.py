@@ -140,6 +140,12 @@ def read_design(
         f"A study reads either the metrics of runs or the measures ({', '.join(MEASURES)}), "
         "not both.",
     )
+    require(
+        series[0].claim.measure not in MEASURES
+        or not any(point.values.get("decision") for each in series for point in each.layers),
+        f"The measures ({', '.join(MEASURES)}) are of the model without a decision threshold. "
+        "Leave `decision` out, or study a run's metric, such as target/test/certified_auc.",
+    )
     return Design(axis, tuple(series), layer, registry)
 
 
