@@ -33,6 +33,11 @@ def ball_of(threat: Threat, x: Tensor) -> Ball | None:
     return ball and Ball(ball.norm, ball.radii.expand_as(x[:1]).flatten())
 
 
+def exact_ball(threat: Threat, x: Tensor) -> Ball | None:
+    """The ball that is the threat's whole set, unless a domain or anything else cuts it."""
+    return WorstCase(threat, x).ball
+
+
 class WorstCase:
     """The worst case under one threat, for inputs like `example` (rows, ...).
 
@@ -43,14 +48,13 @@ class WorstCase:
     def __init__(self, threat: Threat, example: Tensor) -> None:
         self.threat, self.shape = threat, example.shape[1:]
         self.ball: Ball | None = None
-        """The ball that is the threat's whole set, unless a domain or anything else cuts it."""
         self.is_box = False
         ball = ball_of(threat, example)
         if ball is None or ball.norm < 1 or not isinstance(threat, Supported):
             return
         x = example.flatten(1)
-        probe = torch.arange(1, x.shape[1] + 1).to(x).sin()[None]
-        truth = threat.support(example, probe.expand(len(x), 1, -1))
+        probe = torch.arange(1, x.shape[1] + 1).to(x).sin() * x.new_tensor([[1], [-1]])
+        truth = threat.support(example, probe.expand(len(x), -1, -1))
         if getattr(threat, "domain", None) is None and truth.allclose(ball.reach(probe), 1e-4):
             self.ball = ball
         elif ball.norm == math.inf and isinstance(threat, Enclosed):

@@ -8,7 +8,17 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Enclosed, Fit, Ranked, Setup, SolverStage, Task, Training
+from robust_transfer.contracts import (
+    Enclosed,
+    Fit,
+    Ranked,
+    Setup,
+    SolverStage,
+    Task,
+    Training,
+    is_frozen,
+    normalizes,
+)
 from robust_transfer.errors import require
 from robust_transfer.nn import Frozen, MultiTask, unknown_layers
 from robust_transfer.nn.enclosed_rows import EnclosedRows, head_weights
@@ -17,8 +27,8 @@ from robust_transfer.randomness import isolated
 from robust_transfer_plugins.algorithms.heads.ranking import rank_tasks
 from robust_transfer_plugins.algorithms.mtrl import MTRL
 from robust_transfer_plugins.algorithms.pacbayes_solvers import (
-    Descent,
     Objective,
+    PosteriorSearch,
     SmoothBound,
     posterior_mode,
 )
@@ -56,13 +66,13 @@ class PacBayes:
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         representation = setup.representation
-        pretrained = getattr(representation, "frozen", False)
+        pretrained = is_frozen(representation)
         require(
             sources or pretrained,
             "The algorithm pacbayes needs source tasks or a frozen pretrained representation.",
         )
         require(
-            not (pretrained and getattr(representation, "normalize", False)),
+            not (pretrained and normalizes(representation)),
             "representation.normalize would be fitted on the rows that the guarantee counts.",
         )
         require(target_train.classes, "The algorithm pacbayes needs classes, not a regression.")
@@ -137,12 +147,12 @@ class PacBayes:
         """The head as the stage's model holds it, rounded: that is what the guarantee reads."""
         head = _linear(prior.mean)
         rate = self.learning_rate * (len(task) / prior.mean.numel()) ** 0.5
-        descent = Descent(objective, prior, scales, self.steps, rate)
+        search = PosteriorSearch(objective, prior, scales, self.steps, rate)
 
         def step() -> tuple[float, bool]:
-            descent.step()
-            head.load_state_dict({"weight": descent.best[:, :-1], "bias": descent.best[:, -1]})
-            return descent.least, False
+            search.step()
+            head.load_state_dict({"weight": search.best[:, :-1], "bias": search.best[:, -1]})
+            return search.least, False
 
         fit(SolverStage(name, nn.Sequential(body, head), [task], step, self.steps))
         return head_weights(head)

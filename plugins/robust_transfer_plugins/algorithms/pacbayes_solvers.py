@@ -72,7 +72,7 @@ def _kl_inverse(risk: Tensor, budget: Tensor) -> Tensor:
     return (torch.expm1(-exponent) / torch.expm1(-_RATES)).amin(dim=1)
 
 
-class Descent:
+class PosteriorSearch:
     """Adam from the prior's mean, for each scale at once, with steps in the prior's deviations."""
 
     def __init__(

@@ -8,10 +8,11 @@ from torch import Tensor
 from robust_transfer.contracts import Quantity, RunView
 from robust_transfer.nn import is_affine
 from robust_transfer.nn.affine import affine_matrix
+from robust_transfer.solvers.affine import exact_ball
 from robust_transfer.solvers.rademacher import margin_complexity
 from robust_transfer.theory.conditions import require
 from robust_transfer_plugins.quantities.anatomy import made_up_inputs
-from robust_transfer_plugins.quantities.estimators.geometry import exact_ball, some_rows
+from robust_transfer_plugins.quantities.estimators.geometry import some_rows
 from robust_transfer_plugins.quantities.provenance import beside, estimated
 from robust_transfer_plugins.quantities.table import Provider, Table
 

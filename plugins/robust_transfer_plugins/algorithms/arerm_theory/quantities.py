@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Enclosed, ModelParts, Quantity, RunView, Scoring, Unavailable
 from robust_transfer.nn import Box, enclose, is_affine, lipschitz_bound, unknown_layers
+from robust_transfer.solvers.affine import exact_ball
 from robust_transfer.theory.conditions import require
 from robust_transfer.theory.estimate import mean_of
 from robust_transfer.theory.linear_complexity import robust_linear_complexity
@@ -25,7 +26,6 @@ from robust_transfer_plugins.quantities.anatomy import (
     training_inputs,
 )
 from robust_transfer_plugins.quantities.estimators.geometry import (
-    exact_ball,
     over_domain,
     some_rows,
 )

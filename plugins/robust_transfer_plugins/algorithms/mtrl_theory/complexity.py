@@ -16,6 +16,7 @@ from torch import nn
 
 from robust_transfer.contracts import Constrained, Quantity, RunView, Scoring
 from robust_transfer.nn import is_affine
+from robust_transfer.solvers.affine import exact_ball
 from robust_transfer.theory.estimate import mean_of
 from robust_transfer.theory.fixed_point import envelope_fixed_point
 from robust_transfer.theory.linear_complexity import robust_linear_complexity
@@ -32,7 +33,6 @@ from robust_transfer_plugins.quantities.anatomy import (
     made_up_inputs,
     single_head,
 )
-from robust_transfer_plugins.quantities.estimators.geometry import exact_ball
 from robust_transfer_plugins.quantities.estimators.heads import HeadClass
 from robust_transfer_plugins.quantities.estimators.networks import NetworkClass, network_complexity
 from robust_transfer_plugins.quantities.estimators.rademacher import head_complexity

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.contracts import Loss, Task, Threat
+from robust_transfer.solvers import out_of_fold
 from robust_transfer.theory.estimate import Estimate, mean_of
 from robust_transfer_plugins.quantities.estimators.heads import best_head, head_class
 
@@ -69,9 +70,9 @@ def cross_fitted_losses(
     heldout: Task,
 ) -> Tensor:
     """Each held-out row's loss under a model that learnt from `train` and the other half."""
-    rows = torch.arange(len(heldout))
-    found = torch.empty(len(heldout), dtype=torch.float64)
-    for seen, unseen in ((rows[::2], rows[1::2]), (rows[1::2], rows[::2])):
-        x, y = torch.cat([train.x, heldout.x[seen]]), torch.cat([train.y, heldout.y[seen]])
-        found[unseen] = losses(learn(replace(train, x=x, y=y)), heldout.select(unseen)).double()
-    return found
+
+    def of_half(fold: int, held: Tensor) -> Tensor:
+        x, y = torch.cat([train.x, heldout.x[~held]]), torch.cat([train.y, heldout.y[~held]])
+        return losses(learn(replace(train, x=x, y=y)), heldout.select(held))
+
+    return out_of_fold(1 - torch.arange(len(heldout)) % 2, of_half)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Ball, Enclosed, Projectable, Supported, Task, Threat
+from robust_transfer.contracts import Projectable, Supported, Task, Threat
 from robust_transfer.nn import Box, enclose, unknown_layers
-from robust_transfer.theory.norms import dual_order
+from robust_transfer.solvers.affine import ball_of
 
 
 def tensors_for(model: nn.Module, task: Task) -> tuple[Tensor, Tensor]:
@@ -61,41 +61,12 @@ def worst_points(
     return best, highest
 
 
-def dual_norms(ball: Ball, directions: Tensor, x: Tensor) -> Tensor:
-    """How far the ball reaches along each of the flat directions (..., d)."""
-    weighted = directions * ball.radii.expand_as(x[:1]).flatten()
-    norms: Tensor = torch.linalg.vector_norm(weighted, dual_order(order=ball.norm), dim=-1)
-    return norms
-
-
-def exact_ball(threat: Threat, x: Tensor) -> Ball | None:
-    """The ball that is the threat's whole set, unless a domain or anything else cuts it."""
-    if not (hasattr(threat, "ball") and isinstance(threat, Supported)):
-        return None
-    ball: Ball | None = threat.ball(x)
-    if ball is None or ball.norm < 1 or getattr(threat, "domain", None) is not None:
-        return None
-    probe = torch.arange(1, x[0].numel() + 1).to(x).sin().expand(len(x), 1, -1)
-    same = torch.allclose(threat.support(x, probe), dual_norms(ball, probe, x), rtol=1e-4)
-    return ball if same else None
-
-
-def exact_box(threat: Threat, x: Tensor) -> Box | None:
-    """The enclosure, if it is the threat's whole set: then both of its corners are allowed."""
-    if not (isinstance(threat, Enclosed) and hasattr(threat, "ball")):
-        return None
-    ball, corners = threat.ball(x), threat.enclosure(x)
-    if ball is None or ball.norm < math.inf:
-        return None
-    return Box.between(x, *corners) if all(threat.contains(x, c).all() for c in corners) else None
-
-
 def euclidean_radius(threat: Threat, x: Tensor) -> float | None:
     """An upper bound on the length of any allowed change, if the threat lies in a ball."""
-    ball = threat.ball(x) if hasattr(threat, "ball") else None
+    ball = ball_of(threat, x)
     if ball is None:
         return None
-    radii = ball.radii.expand_as(x[:1]).flatten().double()
+    radii = ball.radii.double()
     order = math.inf if ball.norm <= 2 else 1 / (0.5 - 1 / ball.norm)  # Hölder's inequality
     return float(torch.linalg.vector_norm(radii, order))
 

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Loss, Scoring, Task, Threat
 from robust_transfer.nn import is_affine
+from robust_transfer.solvers.affine import WorstCase
+from robust_transfer.solvers.lbfgs import minimise
 from robust_transfer_plugins.quantities.estimators.geometry import (
-    dual_norms,
-    exact_ball,
-    exact_box,
     tensors_for,
     worst_points,
 )
@@ -160,8 +159,8 @@ def two_layer_class(
 def _exact(
     features_of: Callable[[Tensor], Tensor], features: Tensor, threat: Threat, x: Tensor
 ) -> Extremes | None:
-    ball, box = exact_ball(threat, x), exact_box(threat, x)
-    if ball is None and box is None:
+    worst = WorstCase(threat, x)
+    if not (worst.ball or worst.is_box):
         return None
 
     def extremes(weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,13 +168,8 @@ def _exact(
             probe = x[:1].repeat_interleave(len(weights), dim=0).requires_grad_()
             total = (features_of(probe) * weights).sum()
             slopes = torch.autograd.grad(total, probe, create_graph=weights.requires_grad)[0]
-        slopes, centre = slopes.flatten(1), weights @ features.T
-        if ball is not None:
-            reach = dual_norms(ball, slopes, x)[:, None]
-        elif box is not None:
-            centre = centre + slopes @ (box.centre - x).flatten(1).T
-            reach = slopes.abs() @ box.radius.flatten(1).T
-        return centre - reach, centre + reach
+        clean, (down, up) = weights @ features.T, worst.changes(slopes.flatten(1), x.flatten(1))
+        return clean + down.T, clean + up.T
 
     return extremes
 
@@ -223,18 +217,11 @@ def best_head(heads: HeadClass, *, norm_limit: float | None = None, lam: float =
     labels = heads.y if heads.scoring.kind == "regression" else 2.0 * heads.y - 1
     # A small step the right way leaves the corner that the attack's norm has at zero.
     start = nn.functional.normalize(labels.to(heads.features) @ heads.features[:, :-1], dim=0)
-    free = (0.1 * start[None]).requires_grad_()
-    optimizer = torch.optim.LBFGS([free], max_iter=100, line_search_fn="strong_wolfe")
 
-    def objective() -> Tensor:
-        optimizer.zero_grad()
+    def objective(free: Tensor) -> Tensor:
         head = within(free, norm_limit)
         value = heads.losses(head).mean() + lam * head.square().sum()
         # Beyond the limit only the direction counts; this keeps the length from running away.
-        value = value + (free - head.detach()).square().sum()
-        free.grad = torch.autograd.grad(value, free)[0]
-        return value
+        return value + (free - head.detach()).square().sum()
 
-    with torch.enable_grad():
-        optimizer.step(objective)
-    return within(free.detach(), norm_limit)[0]
+    return within(minimise(objective, 0.1 * start[None], steps=100), norm_limit)[0]
