@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from copied import copy_out
 from robust_transfer import PluginError
+from robust_transfer.conformance.learning import check_loss, check_regularizer
 from robust_transfer.contracts import Scoring, Task, Training, kinds_of
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.theory import bounds_of
@@ -22,9 +24,9 @@ from robust_transfer_plugins.attacks.linear import ExactLinear
 from robust_transfer_plugins.attacks.region import norm_of
 from robust_transfer_plugins.losses.margin import Logistic
 from robust_transfer_plugins.losses.residual import Squared
-from robust_transfer_plugins.regularizers.norms import SquaredL2
+from robust_transfer_plugins.regularizers.norms import L1, SquaredL2
 from robust_transfer_plugins.threats.balls import L2
-from small import learn, small
+from small import ROOT, learn, small
 
 PARTS = [(e.kind, e.name) for e in discover().entries if e.kind in ("loss", "regularizer")]
 LOSSES = [name for kind, name in PARTS if kind == "loss"]
@@ -171,3 +173,29 @@ def test_a_subclass_keeps_an_ability_until_it_replaces_the_method_behind_it():
     assert is_exact_on_linear(type("Mine", (ExactLinear,), {})())
     assert not is_exact_on_linear(type("Mine", (ExactLinear,), {"perturb": lambda *_: None})())
     assert norm_of(type("Mine", (L2,), {"project": lambda *_: None})(0.1)) is None
+
+
+def test_plugins_check_refuses_a_false_declaration():
+    class Halved(Logistic):
+        def value(self, scores, kind):
+            return super().value(scores, kind) / 2
+
+    class Mislabelled(L1):
+        l1_ratio, value, proximal = 0.0, L1().value, L1().proximal
+        strong_convexity = 0.0
+
+    with pytest.raises(Exception, match="differs from its formula 'logistic'"):
+        check_loss(Halved(), discover())
+    with pytest.raises(Exception, match="differs from what l1_ratio says"):
+        check_regularizer(Mislabelled(), discover())
+
+
+def test_the_example_in_the_docs_runs():
+    page = (ROOT / "docs" / "solvers.md").read_text(encoding="utf-8")
+    file = Path("near_sources.py")
+    file.write_text(page.split("```python")[1].split("```")[0], encoding="utf-8")
+    config = small(algorithm={"name": "near_sources", "source": {"epochs": 3}})
+    learner, model = learn(config, plugins=[file])
+    train = learner.job.tasks.train
+    assert learner.ledger.facts["solver"] == "convex"
+    assert ((model(train.x)[:, 0] > 0) == train.y).float().mean() > 0.5

@@ -7,6 +7,8 @@ from robust_transfer.conformance.verdicts import NotTried, expect
 from robust_transfer.contracts import (
     Constrained,
     Dataset,
+    ElasticNetPenalty,
+    HasFormula,
     LipschitzBounded,
     Loss,
     Regularizer,
@@ -20,6 +22,8 @@ from robust_transfer.experiment.prepare.checks import check_tasks, every_task
 from robust_transfer.experiment.prepare.provenance import fingerprint
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
+from robust_transfer.solvers import Problem
+from robust_transfer.solvers.declarations import confirmed_formula, confirmed_l1_ratio
 
 _SLACK = 1 + 1e-6
 _SHAPES = ((12,), (1, 8, 8), (1, 28, 28), (3, 32, 32))
@@ -118,6 +122,12 @@ def check_loss(loss: Loss, registry: Registry) -> str:
         if isinstance(loss, WithWorstCase):
             worst = loss.worst(scores[0] - 0.5, scores[0] + 1, kind)
             expect((raised <= worst + 1e-9).all(), "a point of the box costs more than worst says")
+        formula = loss.formula(kind) if isinstance(loss, HasFormula) else None
+        if formula and Problem.supports(formula.name, kind):
+            expect(
+                confirmed_formula(loss, kind, width),
+                f"value differs from its formula {formula.name!r}",
+            )
     return f"its constants hold for {', '.join(kinds)}"
 
 
@@ -133,6 +143,10 @@ def check_regularizer(regularizer: Regularizer, registry: Registry) -> str:
         for p in (best, best + 1e-3 * v)
     ]
     expect((cost[0] <= cost[1] + 1e-12).all(), "proximal does not return the minimiser")
+    if isinstance(regularizer, ElasticNetPenalty):
+        expect(
+            confirmed_l1_ratio(regularizer, 4) is not None, "value differs from what l1_ratio says"
+        )
     return "its proximal map is optimal and its convexity holds"
 
 

@@ -68,6 +68,5 @@ class Box:
         bound = (directions @ centre - directions.abs() @ radius)[..., 0]
         if self.ball is None:
             return bound
-        dual = 2 if self.ball.norm == 2 else torch.inf
-        reach = torch.linalg.vector_norm(directions * self.ball.radii.flatten(), dual, dim=2)
+        reach = self.ball.reach(directions)
         return bound.maximum((directions @ flat(self.clean)[..., None])[..., 0] - reach)
