@@ -1,5 +1,6 @@
 """Probabilities, radii and labels, against closed forms and brute force."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -103,3 +104,31 @@ def test_an_enclosing_autocast_changes_nothing():
     for context in (torch.autocast("cpu"), torch.inference_mode()):
         with context:
             pd.testing.assert_frame_equal(predictor.predict(NEW), expected, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("start", "eps", "precision"),
+    [(1_700_000_000, 30, "32-true"), (-900_000_000, 20, "32-true"), (2**31, 100, "64-true")],
+)
+def test_rounding_large_values_makes_no_row_falsely_stable(start, eps, precision):
+    random = np.random.default_rng(0)
+    sent = start + random.integers(-3600, 3600, 400)
+    frame = pd.DataFrame({"sent": sent, "size": random.normal(size=400), "ill": sent > start + 60})
+    config = linear_config(frame, {"name": "linf", "eps": eps, "fixed": ["size"]})
+    predictor = trained(config, f"trainer.precision={precision}")
+    found = predictor.predict(pd.DataFrame({"sent": start + np.arange(-1200, 1200), "size": 0}))
+    near = found.label.astype(int).rolling(2 * eps + 1, center=True, min_periods=1)
+    changes = near.min() != near.max()
+    assert changes.any() and not (found.stable & changes).any()
+    assert found.stable.mean() > 0.4
+
+
+def test_a_regressions_interval_holds_despite_rounding():
+    start, random = 1_700_000_000, np.random.default_rng(0)
+    offsets = random.integers(-3600, 3600, 200)
+    frame = pd.DataFrame({"sent": start + offsets, "ill": offsets / 1000 + random.normal(size=200)})
+    predictor = trained(linear_config(frame, {"name": "linf", "eps": 30}))
+    found = predictor.predict(pd.DataFrame({"sent": start + np.arange(400)}))
+    for shift, end in itertools.product((-30, 30), ("lower", "upper")):
+        gap = (found.prediction.shift(shift) - found[end]).dropna()
+        assert (gap >= 0).all() if end == "lower" else (gap <= 0).all()

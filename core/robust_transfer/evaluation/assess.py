@@ -123,5 +123,5 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
         warnings=tuple(dict.fromkeys([*warnings, *search.warnings, *diagnostics.values()])),
         diagnostics=tuple(diagnostics),
         loss_attacks=tuple(search.loss_records),
-        certified_margins=scoring.worst_margin(proofs.lower) if proofs else None,
+        certified_margins=scoring.worst_margin(proofs.safe) if proofs else None,
     )

@@ -27,7 +27,7 @@ from robust_transfer.contracts import (
     Threat,
 )
 from robust_transfer.errors import require
-from robust_transfer.evaluation.proofs import OBSERVED_ROUNDING, ROUNDING, Proofs, prove, usable
+from robust_transfer.evaluation.proofs import Proofs, prove, usable
 from robust_transfer.evaluation.subject import Subject
 from robust_transfer.experiment.reuse.description import describe_model
 from robust_transfer.experiment.reuse.loading import load_folder
@@ -168,12 +168,7 @@ class Predictor:
         outputs = torch.from_numpy(self.outputs(x))
         if (proofs := self._prove(x, outputs, self.threat)) is None:
             return np.full(len(x), -np.inf), np.full(len(x), np.inf)
-        centre = outputs[:, 0].double()
-        with torch.no_grad():
-            rows = Task("new", x, centre, None).inputs().double()
-            rounding = (proofs.exact_model(rows).flatten() - centre).abs()
-        rounding = OBSERVED_ROUNDING * rounding.maximum(rounding.median())
-        down, up = proofs.lower.clamp(max=0).T * (1 + ROUNDING) - ROUNDING * centre.abs() - rounding
+        centre, (down, up) = outputs[:, 0].double(), proofs.safe.clamp(max=0).T
         return (centre + down).numpy(), (centre - up).numpy()
 
     def radius(self, x: Tensor) -> Array:
