@@ -1,5 +1,8 @@
 """The plugin hooks. Each returns `{name: dataclass}`; the fields are the config keys."""
 
+import sys
+from functools import cache
+
 import pluggy
 
 PROJECT = "robust_transfer"
@@ -21,6 +24,16 @@ KINDS = {
     "quantity": "register_quantities",
 }
 Offer = dict[str, type] | None
+
+
+@cache
+def installed(kind: str) -> dict[str, type]:
+    """The installed packages' plugins of one kind, for code that runs outside a configured job."""
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(sys.modules[__name__])
+    manager.load_setuptools_entrypoints(PROJECT)
+    offers = getattr(manager.hook, KINDS[kind])()
+    return {name: cls for offer in offers for name, cls in offer.items()}
 
 
 @_hookspec

@@ -20,18 +20,23 @@ def stream(seed: int, *path: object, device: torch.device | str = "cpu") -> torc
     return torch.Generator(device).manual_seed(derive(seed, *path))
 
 
+def reseed(seed: int, *path: object) -> None:
+    """Seed the global generators. Call it inside `isolated`, which puts them back."""
+    derived = derive(seed, *path)
+    torch.default_generator.manual_seed(derived)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(derived)
+    random.seed(derived)
+    np.random.seed(derived % 2**32)
+
+
 @contextmanager
 def isolated(seed: int, *path: object) -> Iterator[None]:
     """Seed the global generators for code that uses them, and put them back afterwards."""
-    derived = derive(seed, *path)
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=devices):
-        torch.default_generator.manual_seed(derived)
-        if devices:
-            torch.cuda.manual_seed(derived)
-        random.seed(derived)
-        np.random.seed(derived % 2**32)
+        reseed(seed, *path)
         try:
             yield
         finally:

@@ -65,3 +65,8 @@ def register_quantities() -> dict[str, type]:
 @hookimpl
 def register_datasets() -> dict[str, type]:
     return _offers("datasets")
+
+
+@hookimpl
+def register_objectives() -> dict[str, type]:
+    return _offers("objectives")

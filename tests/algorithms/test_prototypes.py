@@ -9,10 +9,9 @@ from robust_transfer.contracts import Episodes, Head, Stage, Task, Training
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.nn import MultiTask
-from robust_transfer.training.episodes import EpisodeBatches, EpisodeObjective
+from robust_transfer.training.episodes import EpisodeBatches, EpisodeStep
+from robust_transfer.training.objectives import StageObjective
 from small import learn, small
-
-CPU = torch.device("cpu")
 
 
 def blobs(**changes):
@@ -41,8 +40,9 @@ def episode_stage(training, rows=(3, 5, 1, 4)):
 
 def test_the_loss_is_the_worst_over_the_box_of_a_left_out_nearest_mean():
     job, stage = prepare(small()), episode_stage(Training("certified", batch_size=12))
-    batch = EpisodeBatches(stage, 0).at(0, CPU)
-    objective = EpisodeObjective(stage.model, stage.training, job.config.loss, None, "")
+    batch = EpisodeBatches(stage, 0)[0]
+    certified = job.setup.objective("certified")
+    bound = StageObjective(stage, job.setup, certified, certified.traits, "")
     x, y, losses = batch.x, batch.blocks[0].y, []
     assert sorted(y.bincount().tolist()) == [3, 4, 4]  # the class of one row cannot take part
     for row in range(len(x)):
@@ -51,14 +51,14 @@ def test_the_loss_is_the_worst_over_the_box_of_a_left_out_nearest_mean():
         corners = x[row] + 0.02 * torch.tensor(list(product([-1.0, 1.0], repeat=2)))
         logits = -2 * torch.cdist(corners, means).square()
         losses.append((logits - logits[:, y[row], None]).amax(dim=0).logsumexp(dim=0))
-    found = objective(batch, job.config.threat, None)
+    found = EpisodeStep(bound, batch, job.config.threat, None).mean(certified.value)
     torch.testing.assert_close(found, torch.stack(losses).mean())
 
 
 def test_ranks_share_out_the_same_episodes():
-    batches = EpisodeBatches(episode_stage(Training(batch_size=24)), 0)
-    shares = [batches.at(5, CPU, rank, 2) for rank in range(2)]
-    assert torch.equal(torch.cat([share.x for share in shares]), batches.at(5, CPU).x)
+    stage = episode_stage(Training(batch_size=24))
+    shares = [EpisodeBatches(stage, 0, rank=rank, ranks=2)[5] for rank in range(2)]
+    assert torch.equal(torch.cat([share.x for share in shares]), EpisodeBatches(stage, 0)[5].x)
     assert [float(share.blocks[0].weight.sum()) for share in shares] == pytest.approx([1, 1])
 
 
@@ -86,7 +86,6 @@ def test_shrink_empties_all_layers_but_the_first():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("algorithm.source.objective=adversarial", "standard or certified"),
         ("algorithm.shots=1", "at least 2"),
         ("data.kind=regression", "two classes of two rows"),
     ],

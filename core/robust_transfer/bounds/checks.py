@@ -10,8 +10,6 @@ from robust_transfer.contracts import Condition, ModelParts, Stage, Training
 from robust_transfer.nn import is_affine
 from robust_transfer.randomness import isolated
 
-_ROBUST = {"adversarial", "certified"}
-
 
 class Checks(Mapping[str, Condition]):
     """`RunOutline.checks`. Each condition is checked when a bound first reads it."""
@@ -41,7 +39,10 @@ class Checks(Mapping[str, Condition]):
 
     def _is_robust(self, training: Training) -> bool:
         plain = training.class_weight == "none" and training.clean_weight < 1
-        return plain and training.objective in _ROBUST
+        traits = self._evidence.outline.setup.objective_traits(training.objective)
+        return (
+            plain and not training.weight_decay and traits.plain_loss in ("attacked", "certified")
+        )
 
     def _minimiser(self) -> Condition:
         """Only for an affine model is the solver's objective the exact robust loss."""

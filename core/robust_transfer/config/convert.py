@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
-from robust_transfer.contracts import PROTOCOLS
+from robust_transfer.contracts import PROTOCOLS, ConfiguredObjective, Objective
 from robust_transfer.errors import InputError, PluginError, choices
 from robust_transfer.registry import Registry
 
@@ -33,6 +33,11 @@ class Converter:
         origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
         if annotation is Any or annotation is object:
             return value
+        if annotation is Objective:
+            return self._objective(value, key)
+        if origin in (Union, UnionType) and Objective in arguments and value is not None:
+            objective = self._objective(value, key)
+            return ConfiguredObjective.of(objective, self.registry.name_of(objective))
         if origin in (Union, UnionType):
             return self._union(value, arguments, key, default)
         if origin is Literal:
@@ -80,6 +85,17 @@ class Converter:
         except InputError as error:
             raise type(error)(f"{key}: {error}") from error
         return self.build(cls, {k: v for k, v in value.items() if k != "name"}, key)
+
+    def _objective(self, value: Any, key: str) -> Any:
+        """A name may carry settings, if an algorithm passed its own objective on to a baseline."""
+        name = value.get("name") if isinstance(value, Mapping) else value
+        if isinstance(name, ConfiguredObjective):
+            changes = {k: v for k, v in value.items() if k != "name"} if value is not name else {}
+            chosen = name.objective
+            return self.build(type(chosen), changes, key, chosen) if changes else chosen
+        if isinstance(value, str) and value.casefold() in self.registry.names("objective"):
+            value = value.casefold()
+        return self.component(value, "objective", key)
 
     def build(self, cls: type, value: Any, key: str, default: Any = None) -> Any:
         """A dataclass. Keys that are left out keep the values of `default`, if there is one."""
@@ -176,6 +192,9 @@ def _brief(value: Any) -> str:
 
 def dump(value: Any, registry: Registry) -> Any:
     """JSON values that convert back to the same thing. A live object is only described."""
+    if isinstance(value, ConfiguredObjective):
+        dumped = dump(value.objective, registry)
+        return str(value) if dumped == {"name": value} else dumped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [entry.name for entry in registry.entries if entry.cls is type(value)]
         fields = (f.name for f in dataclasses.fields(value) if f.init)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from robust_transfer.errors import require
 
@@ -14,11 +14,13 @@ class TrainerConfig:
     """Processes on each node, one for each GPU."""
     num_nodes: int = 1
     """More than one needs torchrun or srun."""
-    precision: Literal["32-true", "64-true", "bf16-mixed"] = "32-true"
+    precision: Literal["32-true", "64-true", "bf16-mixed", "16-mixed"] = "32-true"
     checkpoint_seconds: float = 60.0
     """The time between checkpoints inside a stage."""
     timeout_seconds: float = 1800.0
     """How long a rank waits for one that has stopped answering."""
+    callbacks: tuple[Any, ...] = ()
+    """Lightning callbacks for every gradient stage: names, or `{name: ..., arguments}`."""
 
     def __post_init__(self) -> None:
         for name in ("devices", "num_nodes", "checkpoint_seconds", "timeout_seconds"):

@@ -18,6 +18,7 @@ _USAGE = {
     "certifier": "evaluation.certifiers=$name",
     "bound": "bounds=$name",
     "quantity": "bounds=${name}_bound",
+    "objective": "algorithm.target.objective=$name",
     "dataset": "data=$name representation=mlp",
 }
 

@@ -89,6 +89,15 @@ from robust_transfer.contracts.loss import (
     WithWorstCase,
     kinds_of,
 )
+from robust_transfer.contracts.objective import (
+    AttackGoal,
+    Batch,
+    ConfiguredObjective,
+    DeclaresTraits,
+    Objective,
+    ObjectiveTraits,
+    traits_of,
+)
 from robust_transfer.contracts.parts import (
     ClaimsResults,
     HasModelParts,
@@ -119,6 +128,7 @@ PROTOCOLS: dict[str, type] = {
     "algorithm": Algorithm,
     "bound": Bound,
     "dataset": Dataset,
+    "objective": Objective,
     "quantity": QuantityProvider,
 }
 
@@ -128,11 +138,13 @@ __all__ = [
     "AdvisingThreat",
     "Algorithm",
     "Attack",
+    "AttackGoal",
     "AttackProblem",
     "AttackSetting",
     "Auxiliary",
     "Ball",
     "BaselineCandidate",
+    "Batch",
     "Bound",
     "BoundValue",
     "Certifier",
@@ -141,10 +153,12 @@ __all__ = [
     "ChecksInputs",
     "ClaimsResults",
     "Condition",
+    "ConfiguredObjective",
     "Constrained",
     "Continuable",
     "Covered",
     "Dataset",
+    "DeclaresTraits",
     "DefaultCandidate",
     "DependsOnData",
     "Described",
@@ -181,6 +195,8 @@ __all__ = [
     "ModelParts",
     "NewRows",
     "Normalizing",
+    "Objective",
+    "ObjectiveTraits",
     "Piecewise",
     "Projectable",
     "Quantity",
@@ -216,4 +232,5 @@ __all__ = [
     "is_frozen",
     "kinds_of",
     "normalizes",
+    "traits_of",
 ]

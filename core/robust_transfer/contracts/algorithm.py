@@ -1,5 +1,6 @@
 """Transfer algorithms, the parts they are made from, and the seam through which they train."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -10,8 +11,17 @@ from torch import Tensor, nn
 from robust_transfer.contracts.attack import Attack
 from robust_transfer.contracts.data import Task
 from robust_transfer.contracts.loss import Loss
+from robust_transfer.contracts.objective import (
+    ConfiguredObjective,
+    Objective,
+    ObjectiveTraits,
+    objective_of,
+    traits_of,
+)
 from robust_transfer.contracts.threat import Threat
 from robust_transfer.errors import require
+
+Schedule = Literal["cosine", "constant", "inverse", "inverse_sqrt", "multistep", "one_cycle"]
 
 
 class Representation(Protocol):
@@ -57,15 +67,16 @@ class Head:
 class Training:
     """How one stage trains."""
 
-    objective: Literal["standard", "adversarial", "certified", "trades"] = "adversarial"
+    objective: str | Objective = "adversarial"
+    """A registered objective's name, or an objective. It reads back as text in either case."""
     epochs: int | None = None
     """None: as many as it takes to make `min_steps` steps, and at least `min_epochs`."""
     min_steps: int = 600
     min_epochs: int = 10
     batch_size: int = 128
-    optimizer: Literal["adam", "sgd"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     learning_rate: float = 0.003
-    schedule: Literal["cosine", "constant", "inverse", "inverse_sqrt"] = "cosine"
+    schedule: Schedule = "cosine"
     momentum: float = 0.0
     clip_norm: float | None = None
     ramp: float = 0.0
@@ -76,18 +87,50 @@ class Training:
     lam: float = 0.0
     """The weight of the penalty: lam · ‖w‖² by default."""
     class_weight: Literal["none", "balanced"] = "none"
+    weight_decay: float = 0.0
+    """The optimiser's own, on every trained parameter."""
+    warmup: float = 0.0
+    """The share of the steps over which the learning rate grows from nothing."""
+    milestones: tuple[float, ...] = (0.5, 0.75)
+    """The shares of the steps at which the `multistep` schedule divides the rate by 10."""
+    ema: float | None = None
+    """The decay of a moving average of the weights, which is then validated and kept."""
+    keep: Literal["last", "best"] = "last"
+    """`best` ends with the weights of the epoch that did best on the validation rows."""
+    patience: int | None = None
+    """Stop after this many epochs that do no better on the validation rows."""
+    accumulate: int = 1
+    """The number of batches whose gradients make one step."""
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "min_steps", "min_epochs", "batch_size", "learning_rate"):
+        if not isinstance(self.objective, str):
+            object.__setattr__(self, "objective", ConfiguredObjective.of(self.objective))
+        counts = ("epochs", "min_steps", "min_epochs", "batch_size", "patience", "accumulate")
+        for name in (*counts, "learning_rate"):
             value = getattr(self, name)
             require(value is None or value > 0, f"{name} must be positive, not {value}.")
         for name in ("ramp", "clean_weight", "momentum"):
             require(0 <= getattr(self, name) <= 1, f"{name} must lie between 0 and 1.")
         require(self.clip_norm is None or self.clip_norm > 0, "clip_norm must be positive.")
         require(min(self.lam, self.trades_weight) >= 0, "lam and trades_weight cannot be negative.")
+        require(0 <= self.weight_decay < math.inf, "weight_decay must be finite and not negative.")
+        require(self.ema is None or 0 <= self.ema < 1, "ema is a decay below 1, such as 0.999.")
+        require(
+            all(0 <= share <= 1 for share in (self.warmup, *self.milestones)),
+            "warmup and milestones are shares of the steps, so they lie between 0 and 1.",
+        )
+
+    @property
+    def uses_validation(self) -> bool:
+        return self.keep == "best" or self.patience is not None
+
+    @property
+    def needs_steps(self) -> bool:
+        """Whether it asks for something that a solver of the same loss would not do."""
+        return bool(self.weight_decay or self.ema) or self.uses_validation
 
     def epochs_for(self, rows: int) -> int:
-        batches = -(-rows // self.batch_size)
+        batches = -(-rows // (self.batch_size * self.accumulate))
         return self.epochs or max(self.min_epochs, -(-self.min_steps // batches))
 
 
@@ -192,6 +235,16 @@ class Setup:
     regularizer: Regularizer
     head: Head = field(default_factory=Head)
     auxiliary: tuple[Auxiliary, ...] = ()
+    objectives: Mapping[str, type] = field(default_factory=dict, repr=False)
+    """The registered objectives by name. If this is empty, those of the installed packages."""
+
+    def objective(self, chosen: str | Objective) -> Objective:
+        """The objective that a `Training.objective` stands for."""
+        return objective_of(chosen, self.objectives)
+
+    def objective_traits(self, chosen: str | Objective) -> ObjectiveTraits:
+        """What that objective declares. Ask this rather than compare its name."""
+        return traits_of(self.objective(chosen))
 
 
 class Fit(Protocol):

@@ -1,17 +1,22 @@
-"""The rows of a stage, as batches that depend on nothing but the step number."""
+"""A stage's rows as a `Dataset` of batches, each a function of the seed and its number alone.
+
+So any worker can build any batch, ranks agree on a batch without talking, and a checkpoint needs
+no random state. Inputs are read in one way, by `Task.inputs(rows)`.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset, Sampler
 
-from robust_transfer.contracts import Stage, Task, TaskKind
+from robust_transfer.contracts import Stage, Task, TaskKind, Training
 from robust_transfer.nn.multitask import group_tasks
 from robust_transfer.randomness import stream
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Block:
     """The (input, task) pairs of a batch whose tasks have heads of one size."""
 
@@ -25,33 +30,62 @@ class Block:
     y: Tensor
     weight: Tensor
 
+    def to(self, device: torch.device) -> "Block":
+        tensors = (t.to(device) for t in (self.rows, self.task, self.y, self.weight))
+        return Block(self.group, self.kind, self.outputs, *tensors)
 
-@dataclass(frozen=True)
-class Batch:
+
+@dataclass(eq=False)
+class Minibatch:
     """Weighted so that Σ weight · loss estimates the mean over tasks of each task's mean loss."""
 
     x: Tensor
     blocks: tuple[Block, ...]
+    number: int = 0
+    """Its place among all batches of the stage."""
+
+    @property
+    def y(self) -> Tensor:
+        """For callbacks. In a stage with one task, these are the labels of `x`."""
+        return torch.cat([block.y for block in self.blocks])
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Minibatch":
+        x = self.x.to(device, non_blocking=non_blocking)
+        return replace(self, x=x, blocks=tuple(block.to(device) for block in self.blocks))
 
 
-class Batches:
-    """An epoch visits each distinct input once, with every task that labels it.
+def row_weights(task: Task, training: Training) -> Tensor:
+    """Each row's weight in its task's mean loss. They average 1."""
+    if task.classes is None or training.class_weight == "none":
+        return torch.ones(len(task), dtype=torch.float64)
+    weights = 1 / task.y.bincount().double()[task.y]
+    return weights / weights.mean()
 
-    An attack must differ from task to task, so under attack an input meets one of its tasks, drawn
-    at random, and weighs as much as all of them.
+
+class Batches(Dataset[Minibatch]):
+    """One rank's share of every batch. The mean over ranks is the whole batch's loss.
+
+    An epoch visits each distinct input once, with every task that labels it. An attack differs
+    from task to task. So if the stage is `attacked`, each input meets one of its tasks, chosen at
+    random, and its loss is reweighted so that the expectation is unchanged.
     """
 
-    def __init__(self, stage: Stage, seed: int) -> None:
-        self.stage, self.seed = stage, seed
-        tasks = stage.tasks
+    def __init__(
+        self, stage: Stage, seed: int, attacked: bool = False, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self.stage, self.seed, self.attacked = stage, seed, attacked
+        self.rank, self.ranks = rank, ranks
+        tasks, training = stage.tasks, stage.training
         pools = list({id(task.x): task for task in tasks}.values())
         same_type = len({task.x.dtype for task in pools}) == 1
         x = [task.x if same_type else task.inputs() for task in pools]
         self.pool = Task("pool", x[0] if len(x) == 1 else torch.cat(x), torch.empty(0), None)
         self.rows = len(self.pool.x)
-        self.per_epoch = -(-self.rows // stage.training.batch_size)
-        self.smallest = self.rows // self.per_epoch
-        self.steps = self.per_epoch * stage.training.epochs_for(self.rows)
+        self.epochs = training.epochs_for(self.rows)
+        self.per_epoch = -(-self.rows // training.batch_size)
+        self.steps_per_epoch = -(-self.per_epoch // training.accumulate)
+        self.steps = self.epochs * self.steps_per_epoch
+        self.most_ranks = self.rows // self.per_epoch
         self.groups = group_tasks(tasks)
         self._index_pairs(tasks, pools)
         self._epoch: tuple[int, Sequence[Tensor]] = (-1, ())
@@ -67,7 +101,7 @@ class Batches:
                 rows.append(starts[id(task.x)] + torch.arange(len(task)))
                 places.append(torch.tensor([group, position]).expand(len(task), 2))
                 labels.append(task.y.double())
-                weights.append(self._row_weights(task) / (len(task) * len(tasks)))
+                weights.append(row_weights(task, self.stage.training) / (len(task) * len(tasks)))
         row, order = torch.cat(rows).sort(stable=True)
         self.place, self.label, self.weight = (
             torch.cat(v)[order] for v in (places, labels, weights)
@@ -75,40 +109,36 @@ class Batches:
         self.count = row.bincount()
         self.first = self.count.cumsum(0) - self.count
 
-    def _row_weights(self, task: Task) -> Tensor:
-        if task.classes is None or self.stage.training.class_weight == "none":
-            return torch.ones(len(task), dtype=torch.float64)
-        weights = 1 / task.y.bincount().double()[task.y]
-        return weights / weights.mean()
+    def __len__(self) -> int:
+        return self.epochs * self.per_epoch
 
-    def at(self, step: int, device: torch.device, rank: int = 0, ranks: int = 1) -> Batch:
-        """One rank's share of a step's batch. The mean over ranks is the whole batch's loss."""
-        epoch, position = divmod(step, self.per_epoch)
+    def __getitem__(self, number: int) -> Minibatch:
+        epoch, position = divmod(number, self.per_epoch)
         if self._epoch[0] != epoch:
             order = self.stage.order
             if order is None:
                 order = torch.randperm(self.rows, generator=stream(self.seed, "order", epoch))
             self._epoch = (epoch, order.tensor_split(self.per_epoch))
         rows = self._epoch[1][position]
-        generator = stream(self.seed, "batch", step)
+        generator = stream(self.seed, "batch", number)
         luck, x = torch.rand(len(rows), generator=generator), self.pool.inputs(rows)
         if augment := self.stage.tasks[0].augment:
             x = augment(x, generator)
-        mine, scale = slice(rank, None, ranks), ranks * self.rows / len(rows)
-        return self._assemble(rows[mine], x[mine], luck[mine], scale, device)
+        mine, scale = slice(self.rank, None, self.ranks), self.ranks * self.rows / len(rows)
+        return Minibatch(x[mine], self._blocks(rows[mine], luck[mine], scale, x.dtype), number)
 
-    def whole(self, device: torch.device) -> Iterator[Batch]:
+    def whole(self, batch_size: int) -> Iterator[Minibatch]:
         """Every row once, without augmentation, weighted so that the batches' losses add up."""
         generator = stream(self.seed, "whole")
-        for rows in torch.arange(self.rows).split(max(256, self.stage.training.batch_size)):
-            luck = torch.rand(len(rows), generator=generator)
-            yield self._assemble(rows, self.pool.inputs(rows), luck, 1.0, device)
+        for rows in torch.arange(self.rows).split(batch_size):
+            luck, x = torch.rand(len(rows), generator=generator), self.pool.inputs(rows)
+            yield Minibatch(x, self._blocks(rows, luck, 1.0, x.dtype))
 
-    def _assemble(
-        self, rows: Tensor, x: Tensor, luck: Tensor, scale: float, device: torch.device
-    ) -> Batch:
+    def _blocks(
+        self, rows: Tensor, luck: Tensor, scale: float, dtype: torch.dtype
+    ) -> tuple[Block, ...]:
         count, local = self.count[rows], torch.arange(len(rows))
-        if self.stage.training.objective in ("adversarial", "trades"):
+        if self.attacked:
             pairs = self.first[rows] + (luck * count).long().minimum(count - 1)
             weight = self.weight[pairs] * count * scale
         else:
@@ -117,11 +147,27 @@ class Batches:
             weight = self.weight[pairs] * scale
         group, task = self.place[pairs].unbind(dim=1)
         blocks = []
-        for index in group.unique().tolist():
-            example, chosen = self.stage.tasks[self.groups[index][0]], group == index
-            y = self.label[pairs[chosen]].to(x.dtype if example.classes is None else torch.long)
-            parts = (local[chosen], task[chosen], y, weight[chosen].to(x.dtype))
-            blocks.append(
-                Block(index, example.kind, example.outputs, *(t.to(device) for t in parts))
-            )
-        return Batch(x.to(device), tuple(blocks))
+        for index in group.unique().tolist() if len(self.groups) > 1 else [0]:
+            example = self.stage.tasks[self.groups[index][0]]
+            chosen = group == index if len(self.groups) > 1 else slice(None)
+            y = self.label[pairs[chosen]].to(dtype if example.classes is None else torch.long)
+            parts = (local[chosen], task[chosen], y, weight[chosen].to(dtype))
+            blocks.append(Block(index, example.kind, example.outputs, *parts))
+        return tuple(blocks)
+
+
+class EpochSampler(Sampler[int]):
+    """The numbers of an epoch's batches, less those before `first`, which a resumed stage took."""
+
+    def __init__(self, per_epoch: int, first: int = 0) -> None:
+        self.per_epoch, self.first, self.epoch = per_epoch, first, first // per_epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.per_epoch
+
+    def __iter__(self) -> Iterator[int]:
+        start = self.epoch * self.per_epoch
+        return iter(range(max(start, self.first), start + self.per_epoch))

@@ -1,54 +1,54 @@
 """Stages that train on episodes, whose heads are the class means of the episode itself."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Scoring, Stage, Threat
-from robust_transfer.errors import InputError
+from robust_transfer.attacking import at_rest
+from robust_transfer.contracts import Stage, Threat
 from robust_transfer.nn import Box, MultiTask, enclose
 from robust_transfer.nn.multitask import nearest_mean_head
 from robust_transfer.randomness import stream
-from robust_transfer.training.batches import Batch, Batches, Block
-from robust_transfer.training.objectives import Objective
+from robust_transfer.training.batches import Batches, Block, Minibatch
+from robust_transfer.training.objectives import Bounds, Head, Step
 
 
 class EpisodeBatches(Batches):
     """Each block is an episode: a few rows from each of a few classes of one task."""
 
-    def __init__(self, stage: Stage, seed: int) -> None:
-        super().__init__(stage, seed)
+    def __init__(
+        self, stage: Stage, seed: int, attacked: bool = False, rank: int = 0, ranks: int = 1
+    ) -> None:
+        super().__init__(stage, seed, attacked, rank, ranks)
         assert stage.episodes
         self.episodes = stage.episodes
         rows = self.episodes.ways * self.episodes.shots
-        self.smallest = max(1, stage.training.batch_size // rows)  # ranks share whole episodes
+        self.per_batch = max(1, stage.training.batch_size // rows)
+        self.most_ranks = self.per_batch  # ranks share whole episodes
         self.classes = [
             [part for part in task.y.argsort(stable=True).split(counts) if len(part) > 1]
             for task in stage.tasks
             for counts in [task.y.bincount().tolist()]
         ]
 
-    def at(self, step: int, device: torch.device, rank: int = 0, ranks: int = 1) -> Batch:
-        streams = [stream(self.seed, "episode", step, n) for n in range(rank, self.smallest, ranks)]
+    def __getitem__(self, number: int) -> Minibatch:
+        mine = range(self.rank, self.per_batch, self.ranks)
+        streams = [stream(self.seed, "episode", number, n) for n in mine]
         tasks = [int(torch.randint(len(self.classes), (), generator=each)) for each in streams]
-        return self._batch(tasks, streams, ranks / self.smallest, device, augment=True)
+        batch = self._batch(tasks, streams, self.ranks / self.per_batch, augment=True)
+        return replace(batch, number=number)
 
-    def whole(self, device: torch.device) -> Iterator[Batch]:
+    def whole(self, batch_size: int) -> Iterator[Minibatch]:
         """One episode of every task."""
         for task in range(len(self.classes)):
             generator = stream(self.seed, "whole", task)
-            yield self._batch([task], [generator], 1 / len(self.classes), device, augment=False)
+            yield self._batch([task], [generator], 1 / len(self.classes), augment=False)
 
     def _batch(
-        self,
-        tasks: list[int],
-        streams: list[torch.Generator],
-        weight: float,
-        device: torch.device,
-        augment: bool,
-    ) -> Batch:
+        self, tasks: list[int], streams: list[torch.Generator], weight: float, augment: bool
+    ) -> Minibatch:
         inputs: list[Tensor] = []
         blocks = []
         for index, generator in zip(tasks, streams, strict=True):
@@ -62,37 +62,71 @@ class EpisodeBatches(Batches):
             y = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
             rows = sum(map(len, inputs)) + torch.arange(len(y))
             tensors = (rows, torch.zeros_like(y), y, x.new_full(y.shape, weight / len(y)))
-            blocks.append(Block(0, "multiclass", len(parts), *(t.to(device) for t in tensors)))
+            blocks.append(Block(0, "multiclass", len(parts), *tensors))
             inputs.append(task.augment(x, generator) if augment and task.augment else x)
-        return Batch(torch.cat(inputs).to(device), tuple(blocks))
+        return Minibatch(torch.cat(inputs), tuple(blocks))
 
 
-class EpisodeObjective(Objective):
-    """A row is judged by the nearest class mean, with itself left out of its own class's mean."""
+class EpisodeStep(Step):
+    """A row is judged by the nearest class mean, with itself left out of its own class's mean.
 
-    def __call__(self, batch: Batch, threat: Threat, generator: torch.Generator) -> Tensor:
+    The means are those of the clean rows' features. If the objective certifies, they are those of
+    the centres of the features' boxes.
+    """
+
+    def head(self, block: Block) -> Head:
+        weights, bias = self._nearest_mean(block)
+
+        def outputs(features: Tensor, rows: Tensor | None, pairs: Tensor | slice) -> Tensor:
+            chosen = (features if rows is None else features[rows]).to(weights.dtype)
+            with torch.autocast(features.device.type, enabled=False):
+                return (weights[pairs] @ chosen[..., None])[..., 0] + bias[pairs]
+
+        return outputs
+
+    def head_to_attack(self, block: Block) -> Head:
+        with torch.no_grad(), at_rest(self.model):
+            return self.once("at rest", lambda: replace(self, stand_ins=None)).head(block)
+
+    def bounds(self, x: Tensor, threat: Threat) -> Bounds:
         assert isinstance(self.model, MultiTask)
-        with torch.autocast(batch.x.device.type, enabled=False):
-            if self.training.objective == "certified":
-                box = enclose(self.model.body, Box.around(batch.x, threat))
-            else:
-                features = self.model.body(batch.x)
-                box = Box(features, features, torch.zeros_like(features))
-            losses = [b.weight @ self._episode(box.select(b.rows), b) for b in batch.blocks]
-        return torch.stack(losses).sum()
+        return _EpisodeBounds(self, enclose(self.model.body, Box.around(x, threat)))
 
-    def _episode(self, box: Box, block: Block) -> Tensor:
-        own = torch.nn.functional.one_hot(block.y, block.outputs).to(box.centre)
-        sums, counts = own.T @ box.centre, own.sum(dim=0)
-        means = (sums - own[..., None] * box.centre[:, None]) / (counts - own)[..., None]
-        weights, bias = nearest_mean_head(means)
-        scoring = Scoring("multiclass", self.loss)
-        matrix, _ = scoring.specification(block.y, block.outputs, box.centre.dtype)
+    def own_bounds(self, block: Block, matrix: Tensor, x: Tensor, threat: Threat) -> Tensor:
+        bounds = self._run(self.bounds, x, threat, shared=False)
+        assert isinstance(bounds, _EpisodeBounds)
+        return bounds.within(bounds.box, block, matrix)[1]
+
+    def _nearest_mean(self, block: Block) -> tuple[Tensor, Tensor]:
+        """For each row, a head's weights (rows, K, k) and biases (rows, K)."""
+
+        def compute() -> tuple[Tensor, Tensor]:
+            if not self.bound.traits.certifies:
+                features = self.features(self.data.x).to(self.data.x.dtype)
+            with torch.autocast(self.data.x.device.type, enabled=False):
+                if self.bound.traits.certifies:
+                    bounds = self.shared_bounds()
+                    assert isinstance(bounds, _EpisodeBounds)
+                    features = bounds.box.centre
+                points = features[block.rows]
+                own = torch.nn.functional.one_hot(block.y, block.outputs).to(points)
+                sums, counts = own.T @ points, own.sum(dim=0)
+                means = (sums - own[..., None] * points[:, None]) / (counts - own)[..., None]
+                return nearest_mean_head(means)
+
+        return self.once(("head", block), compute)
+
+
+@dataclass(frozen=True, eq=False)
+class _EpisodeBounds:
+    step: EpisodeStep
+    box: Box
+
+    def __call__(self, block: Block, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        return self.within(self.box.select(block.rows), block, matrix)
+
+    def within(self, box: Box, block: Block, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        weights, bias = self.step._nearest_mean(block)
         lower = replace(box, ball=None).smallest(matrix @ weights)
-        worst = scoring.worst_losses(lower + (matrix @ bias[..., None])[..., 0])
-        if worst is None:
-            raise InputError("Episodes need a decreasing loss, or one with `worst`.")
-        if not self.training.clean_weight:
-            return worst
         clean = (weights @ box.clean[..., None])[..., 0] + bias
-        return worst.lerp(scoring.losses(clean, block.y), self.training.clean_weight)
+        return clean, lower + (matrix @ bias[..., None])[..., 0]

@@ -9,19 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from robust_transfer.attacking import at_rest
 from robust_transfer.config.convert import dump
-from robust_transfer.contracts import Fitted, Setup, SolverStage, Stage, Task
-from robust_transfer.errors import Interrupted, PluginError
-from robust_transfer.nn import MultiTask, Normalize, Opaque, unknown_layers
+from robust_transfer.contracts import Fitted, Setup, SolverStage, Stage, Task, traits_of
+from robust_transfer.errors import Interrupted, PluginError, require
+from robust_transfer.nn import Normalize, Opaque, unknown_layers
 from robust_transfer.randomness import derive, isolated, stream
 from robust_transfer.registry import Registry
+from robust_transfer.training.callbacks.users import UserCallbacks, as_new, figure_names
 from robust_transfer.training.checkpoints import Checkpoint, checkpoint_file
 from robust_transfer.training.distributed import Unshareable, World
-from robust_transfer.training.episodes import EpisodeObjective
-from robust_transfer.training.module import StageModule, require_finite
-from robust_transfer.training.objectives import Objective
+from robust_transfer.training.divergence import require_finite
+from robust_transfer.training.objectives import StageObjective
+from robust_transfer.training.solver_loop import solve
 from robust_transfer.training.stage_cache import Keeper, StageCache
+from robust_transfer.training.stage_work import Reporting, StageWork
+from robust_transfer.training.validation import ValidationRows
 
 Observer = Callable[[str, Stage | SolverStage, int, int, Mapping[str, float]], None]
 """Hears of each finished epoch: the fit's path, its stage, the epoch, all epochs, its figures."""
@@ -50,19 +52,30 @@ class Fitter:
     observer: Observer | None = None
     checkpoints: Path | None = None
     cache: StageCache | None = None
+    validation: ValidationRows | None = None
+    callbacks: UserCallbacks | None = None
 
     def __call__(self, stage: Stage | SolverStage) -> Fitted:
         path = f"{self.path}/{stage.name}"
         if path in self.ledger.fits:
             raise PluginError(f"The algorithm fits {path!r} twice. Rename one, or use fit.at().")
         file = checkpoint_file(self.checkpoints, path) if self.checkpoints else None
-        keeper = Keeper(stage, self._context(stage, path), file, self.cache)
+        work = self._work(stage, path) if isinstance(stage, Stage) else None
+        keeper = Keeper(stage, work and self._context(work, path), file, self.cache)
         with keeper.earlier_work() as done:
             if done:
                 stage.model.load_state_dict(done.weights)
             if done is None or done.objective is None:
                 with isolated(self.seed, path), torch.inference_mode(False), torch.enable_grad():
-                    done = keeper.save(self._train(stage, path, done, keeper))
+                    if isinstance(stage, SolverStage):
+                        observer = self.observer and partial(self.observer, path, stage)
+                        done = solve(stage, derive(self.seed, path), observer)
+                    else:
+                        assert work
+                        done = self._train(replace(work, start=done), path, keeper)
+                done = keeper.save(done)
+        if "best_epoch" in done.state:
+            self.record({f"best_epoch_of_{stage.name}": done.state["best_epoch"]})
         if keeper.reused_from:
             self.ledger.reused[path] = keeper.reused_from
         stage.model.eval().zero_grad()
@@ -79,7 +92,8 @@ class Fitter:
         return self.world.device
 
     def at(self, label: str) -> "Fitter":
-        return replace(self, path=f"{self.path}/{label}", ledger=Ledger(), observer=None)
+        path = f"{self.path}/{label}"
+        return replace(self, path=path, ledger=Ledger(), observer=None, callbacks=None)
 
     def generator(self, label: str) -> torch.Generator:
         return stream(self.seed, self.path, "generator", label)
@@ -105,70 +119,68 @@ class Fitter:
     def warn(self, message: str) -> None:
         self.ledger.warnings.append(message)
 
-    def _context(self, stage: Stage | SolverStage, path: str) -> tuple[Any, ...]:
+    def _objective(self, stage: Stage) -> StageObjective:
+        objective = self.setup.objective(stage.training.objective)
+        attack_name = self.registry.name_of(self.setup.attack)
+        return StageObjective(stage, self.setup, objective, traits_of(objective), attack_name)
+
+    def _context(self, work: StageWork, path: str) -> tuple[Any, ...]:
         """What training reads besides the stage."""
-        objective = stage.training.objective if isinstance(stage, Stage) else None
-        threat = self.setup.threat if objective != "standard" else None
-        attack = self.setup.attack if objective not in ("standard", "certified") else None
-        return self.seed, path, self.world.precision, self.setup.loss, threat, attack
-
-    def _train(
-        self, stage: Stage | SolverStage, path: str, start: Checkpoint | None, keeper: Keeper
-    ) -> Checkpoint:
-        objective = self._objective(stage) if isinstance(stage, Stage) else None
-        arguments = (stage, objective, self.setup.threat, derive(self.seed, path), start)
-        module = StageModule(*arguments)
-        run = partial(
-            module.run,
-            on_epoch=self.observer and partial(self.observer, path, stage),
-            save=keeper.save if keeper.file else None,
-        )
-        alone, crew = replace(self.world, size=1), self.world.crew
-        if isinstance(stage, SolverStage):
-            run(World(checkpoint_seconds=alone.checkpoint_seconds))
-            value = module.last_value
-        else:
-            assert module.batches
-            if crew and not stage.sequential and module.batches.smallest >= crew.size:
-                try:
-                    crew.run(self.world, partial(_take_share, arguments), run)
-                except Unshareable as error:
-                    self.warn(f"The stage {stage.name!r} was trained on one device: {error}.")
-                    run(alone)
-            else:
-                run(alone)
-            try:
-                value = self._final_objective(stage, module)
-            except Interrupted:
-                keeper.save(Checkpoint(stage.model.state_dict(), {}, module.seed, module.steps))
-                raise
-            require_finite(value, stage.name, "at its last step")
-        weights = stage.model.state_dict()
-        return Checkpoint(weights, {}, module.seed, module.steps_done, objective=value)
-
-    def _objective(self, stage: Stage) -> Objective:
-        if (len(stage.tasks) != 1 or stage.episodes) and not isinstance(stage.model, MultiTask):
-            raise PluginError(f"The stage {stage.name!r} needs one task, or a MultiTask model.")
-        setup = self.setup
-        return (EpisodeObjective if stage.episodes else Objective)(
-            stage.model,
-            stage.training,
-            setup.loss,
-            setup.attack,
-            self.registry.name_of(setup.attack),
+        setup, traits = self.setup, work.objective.traits
+        return (
+            (self.seed, path, self.world.precision, setup.loss, work.objective.objective),
+            setup.threat if traits.uses_threat else None,
+            setup.attack if traits.attacks else None,
+            None if traits.plain_loss else setup.auxiliary,
         )
 
-    def _final_objective(self, stage: Stage, module: StageModule) -> float:
-        assert module.batches and module.objective
-        device = self.world.device
-        generator = stream(module.seed, "final", device=device)
-        with at_rest(stage.model.to(device)), torch.no_grad():
-            batches = module.batches.whole(device)
-            total = sum(float(module.objective(b, self.setup.threat, generator)) for b in batches)
-            total += sum(float(term()) for term in (stage.penalty, stage.proximal_penalty) if term)
-        stage.model.cpu()
-        return total
+    def _work(self, stage: Stage, path: str) -> StageWork:
+        objective, training = self._objective(stage), stage.training
+        wanted = training.uses_validation or self.observer or self.callbacks
+        validation = self.validation.of(objective) if self.validation and wanted else None
+        require(
+            validation or not training.uses_validation,
+            f"`keep: best` and `patience` need validation rows, and the stage {stage.name!r} has "
+            "none. Only a stage on the target's own rows can have them, from data.validation_size.",
+        )
+        callbacks, folder = [], None
+        if self.callbacks:
+            callbacks = self.callbacks.for_stage(figure_names(objective, validation))
+            folder = self.callbacks.folder and self.callbacks.folder / stage.name
+        if self.validation and validation and (training.uses_validation or callbacks):
+            self.validation.steered = True
+        return StageWork(objective, derive(self.seed, path), None, validation, callbacks, folder)
+
+    def _train(self, work: StageWork, path: str, keeper: Keeper) -> Checkpoint:
+        stage, batches, done = work.stage, work.batches(), work.start
+        finished = done and (done.state.get("trained") or done.steps >= batches.steps)
+        if done is None or not finished:
+            from robust_transfer.training.trainer import train  # Lightning is slow to import
+
+            reporting = Reporting(
+                on_epoch=self.observer and partial(self.observer, path, stage),
+                save=keeper.save if keeper.file else None,
+                log=self.callbacks and partial(self.callbacks.log_for, stage.name),
+            )
+            crew, done = self.world.crew, None
+            with as_new(work.callbacks):
+                if crew and not stage.sequential and batches.most_ranks >= crew.size:
+                    theirs = partial(_take_share, work)
+                    try:
+                        done = crew.run(self.world, theirs, lambda w: train(work, w, reporting))[0]
+                    except Unshareable as error:
+                        self.warn(f"The stage {stage.name!r} was trained on one device: {error}.")
+                done = done or train(work, replace(self.world, size=1), reporting, batches)
+        try:
+            value = work.final_objective(batches, self.world.device)
+        except Interrupted:
+            keeper.save(done)
+            raise
+        require_finite(value, stage.name, "at its last step")
+        return replace(done, weights=stage.model.state_dict(), optimizer={}, objective=value)
 
 
-def _take_share(arguments: tuple[Any, ...], world: World) -> None:
-    StageModule(*arguments).run(world)
+def _take_share(work: StageWork, world: World) -> Any:
+    from robust_transfer.training.trainer import train
+
+    train(work, world, Reporting())

@@ -72,8 +72,8 @@ class FineTune:
         body = models[self.index].body
         unknown = [] if body is None else unknown_layers(body)
         require(
-            self.target.objective != "certified" or not unknown,
-            f"The certified objective has no rule for the layer {', '.join(unknown)}.",
+            not (setup.objective_traits(self.target.objective).certifies and unknown),
+            f"Interval bounds have no rule for the layer {', '.join(unknown)}.",
         )
 
     def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:

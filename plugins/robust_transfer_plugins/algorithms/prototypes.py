@@ -38,10 +38,6 @@ class Prototypes(MTRL):
         super().__post_init__()
         require(min(self.ways, self.shots) > 1, "ways and shots must be at least 2.")
         require(self.shrink >= 0, "shrink cannot be negative.")
-        require(
-            self.source.objective in ("standard", "certified"),
-            "The source objective of prototypes must be standard or certified.",
-        )
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         require(sources, "The algorithm prototypes needs source tasks, but the data has none.")

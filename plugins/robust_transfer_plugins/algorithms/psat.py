@@ -19,6 +19,7 @@ from robust_transfer.contracts import (
     Auxiliary,
     Fit,
     ModelParts,
+    Objective,
     Ranked,
     Setup,
     Stage,
@@ -26,6 +27,7 @@ from robust_transfer.contracts import (
     Task,
     Threat,
     Training,
+    traits_of,
 )
 from robust_transfer.errors import require
 from robust_transfer.nn import is_affine
@@ -55,7 +57,7 @@ class PSAT(HypothesisTransfer):
     schedule: Literal["inverse", "inverse_sqrt", "constant", "cosine"] = "inverse"
     with_replacement: bool = False
     """Draw each step's row afresh, as the paper's proofs do."""
-    objective: Literal["adversarial", "certified", "standard", "trades"] = "adversarial"
+    objective: str | Objective = "adversarial"
 
     claims = (
         *("htl_lemma_b4", "htl_lemma_4_1", "htl_lemma_4_1_squared", "htl_theorem_4_2"),
@@ -77,7 +79,7 @@ class PSAT(HypothesisTransfer):
         """Where the paper's supremum has a closed form, take that."""
         settings = default_settings(models)
         linear = all(model.body is not None and is_affine(model.body) for model in models)
-        exact = self.hypothesis == "linear" and self.objective == "adversarial"
+        exact = self.hypothesis == "linear" and traits_of(self.objective).plain_loss == "attacked"
         if linear and exact and target.outputs == 1 and isinstance(threat, Supported):
             settings["attack"] = "exact_linear"
         return settings
@@ -173,7 +175,7 @@ class PSAT(HypothesisTransfer):
             "batch_size": self.batch_size > 1,
             "epochs": self.epochs > 1,
             "schedule": self.schedule != "inverse",
-            "objective": self.objective != "adversarial",
+            "objective": traits_of(self.objective).plain_loss != "attacked",
             "regularizer": not setup.regularizer.strong_convexity,
             "free_bias": setup.head.free_bias,
             "augment": task.augment is not None,

@@ -142,6 +142,7 @@ def _job(
         config.regularizer,
         config.head,
         library.models,
+        {entry.name: entry.cls for entry in registry.entries if entry.kind == "objective"},
     )
     warnings = [*registry.problems, *tasks.warnings, *library.warnings, *library.caveats]
     if library.models and not (bound or getattr(algorithm, "uses_auxiliary", False)):

@@ -88,23 +88,33 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
     with isolated(0):
         body = config.representation.build(target.shape)
     warnings = check_evaluation(config, tasks, registry, is_affine(body))
-    objectives = _objectives(config.algorithm)
-    if "certified" in objectives:
+    trainings = trainings_of(config.algorithm)
+    require(
+        tasks.validation is not None or not any(each.uses_validation for each in trainings),
+        "`keep: best` and `patience` need validation rows. Set data.validation_size.",
+    )
+    traits = {str(each.objective): setup.objective_traits(each.objective) for each in trainings}
+    kinds = {task.kind for task in [target, *tasks.sources]}
+    for name, declared in traits.items():
+        suits = kinds.intersection(declared.kinds)
+        require(suits, f"The objective {name!r} does not suit {target.kind} tasks.")
+    certified = next((name for name, declared in traits.items() if declared.certifies), None)
+    if certified:
         require(
             isinstance(threat, Enclosed),
-            "The certified objective needs a threat with an enclosing box. "
+            f"The {certified} objective needs a threat with an enclosing box. "
             "Use objective=adversarial.",
         )
     if unknown := ", ".join(unknown_layers(body)):
-        if "certified" in objectives:
-            raise InputError(f"The certified objective has no rule for the layer {unknown}.")
+        if certified:
+            raise InputError(f"The {certified} objective has no rule for the layer {unknown}.")
         name = registry.name_of(config.representation)
         warnings.append(
             f"The representation {name!r} holds the layer {unknown}, which the built-in certifiers "
             "do not know. Loading the model will need the same plugin, to build it again."
         )
-    for kind in {task.kind for task in [target, *tasks.sources]}:
-        if objectives - {"standard", "certified"} or not objectives:
+    for kind in kinds:
+        if not traits or any(declared.attacks for declared in traits.values()):
             setting = AttackSetting(threat, kind, is_affine(body))
             warnings += check_attack(config.attack, registry.name_of(config.attack), setting)
     return warnings
@@ -131,9 +141,9 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
     return warnings
 
 
-def _objectives(algorithm: object) -> set[str]:
-    """The objectives of the algorithm's stages, as far as its settings show them."""
+def trainings_of(algorithm: object) -> list[Training]:
+    """The settings of the algorithm's stages, as far as its own settings show them."""
     settings = (
         [getattr(algorithm, f.name) for f in fields(algorithm)] if is_dataclass(algorithm) else []
     )
-    return {setting.objective for setting in settings if isinstance(setting, Training)}
+    return [setting for setting in settings if isinstance(setting, Training)]

@@ -37,9 +37,14 @@ _about_sources: WeakKeyDictionary[Learner, dict[str, Quantity]] = WeakKeyDiction
 
 
 def bounds_in_training(learner: Learner, stage: Stage | SolverStage) -> dict[str, float]:
-    """Bound metrics for the stage's model as it stands. The test rows are not handed over."""
+    """Bound metrics for the stage's model as it stands. The test rows are not handed over.
+
+    Nor are the validation rows, once they may have influenced the model.
+    """
+    steered = learner.validation is not None and learner.validation.steered
+    heldout = None if steered else learner.job.tasks.validation
     model = stage.model.task_model(0) if isinstance(stage.model, MultiTask) else stage.model
-    evidence = _evidence(learner, copy.deepcopy(model).eval(), learner.job.tasks.validation, {})
+    evidence = _evidence(learner, copy.deepcopy(model).eval(), heldout, {})
     evidence = replace(
         evidence,
         outline=replace(evidence.outline, facts={**learner.ledger.facts, "unfinished": True}),

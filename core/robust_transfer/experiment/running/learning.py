@@ -23,9 +23,11 @@ from robust_transfer.experiment.prepare.ranking import (
 )
 from robust_transfer.experiment.running.ranks import world_of
 from robust_transfer.randomness import isolated
+from robust_transfer.training.callbacks.users import UserCallbacks
 from robust_transfer.training.devices import World
 from robust_transfer.training.fitter import Fitter, Ledger, Observer
 from robust_transfer.training.stage_cache import StageCache
+from robust_transfer.training.validation import ValidationRows
 
 
 @dataclass(eq=False)
@@ -40,6 +42,9 @@ class Learner:
     """For the source stages."""
     source_parts: SourceParts | Exception | None = None
     """A copy of what was transferred, taken before the target is seen."""
+    callbacks: UserCallbacks | None = None
+    validation: ValidationRows | None = None
+    """The rows that validate the target's stages, once those have begun."""
 
     def learn(self) -> nn.Module:
         """Pretrain on the sources, then adapt to the target's training rows."""
@@ -102,9 +107,16 @@ class Learner:
         return Learner(self.job, world, Ledger(), transferred=self.transferred)._adapt(train, label)
 
     def _adapt(self, train: Task, path: str) -> nn.Module:
-        algorithm = self.job.config.algorithm
+        algorithm, rows = self.job.config.algorithm, self.job.tasks.validation
+        (train,) = self._cast(train)
+        if rows is not None:
+            tolerance = self.job.config.evaluation.tolerance
+            self.validation = ValidationRows(self._cast(rows)[0], train, tolerance)
         model = self._phase(
-            path, lambda fit: algorithm.adapt(self.transferred, self._cast(train)[0], fit)
+            path,
+            lambda fit: algorithm.adapt(
+                self.transferred, train, replace(fit, validation=self.validation)
+            ),
         )
         if not isinstance(model, nn.Module):
             name = self.job.registry.name_of(algorithm)
@@ -124,6 +136,7 @@ class Learner:
             self.observer,
             self.checkpoints,
             self.cache if path == "pretrain" else None,
+            callbacks=self.callbacks if path != "rank" else None,
         )
         with isolated(seed, path), _default_type(self._float_type):
             return work(fit)

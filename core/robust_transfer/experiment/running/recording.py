@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from robust_transfer.config.convert import Converter, dump, to_yaml
 from robust_transfer.config.layers import walk
 from robust_transfer.contracts import Described, HasEps, Threat
-from robust_transfer.experiment.prepare.checks import every_task
+from robust_transfer.experiment.prepare.checks import every_task, trainings_of
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import (
     FORMAT,
@@ -41,10 +41,14 @@ def run_name(job: Job, label: str | None = None) -> str:
         return f"{label} of {config.tracking.run_name}" if label else config.tracking.run_name
     eps = config.threat.eps if isinstance(config.threat, HasEps) else None
     threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
-    stages = [getattr(config.algorithm, stage, None) for stage in ("source", "target")]
-    objectives = {getattr(stage, "objective", None) for stage in stages if stage}
-    unattacked = objectives in ({"certified"}, {"standard"})
-    training = str(*objectives) if unattacked else name_of(config.attack)
+    objectives = {str(stage.objective) for stage in trainings_of(config.algorithm)}
+    traits = [
+        job.setup.objective_traits(stage.objective) for stage in trainings_of(config.algorithm)
+    ]
+    plain_attack = any(each.plain_loss == "attacked" for each in traits)
+    training = (
+        objectives.pop() if len(objectives) == 1 and not plain_attack else name_of(config.attack)
+    )
     attacks = "+".join(map(name_of, config.evaluation.attacks))
     parts = [name_of(config.representation), training, threat, f"seed={config.seed}"]
     parts += [f"attacks={attacks or 'none'}"] * (attacks != "auto")

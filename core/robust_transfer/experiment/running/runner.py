@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from robust_transfer.config.callbacks import build_callbacks
+from robust_transfer.config.convert import Converter
 from robust_transfer.config.layers import ConfigSource, read
 from robust_transfer.contracts import Fitted, SolverStage, Stage
 from robust_transfer.errors import PluginError, require
@@ -33,10 +35,14 @@ from robust_transfer.experiment.running.saving import store_model
 from robust_transfer.experiment.running.shards import assess_on_all
 from robust_transfer.reports import store_page
 from robust_transfer.tracking.location import command_for, redact
+from robust_transfer.training.callbacks.users import UserCallbacks, check_callbacks, copies_of
+from robust_transfer.training.digest import digest
 from robust_transfer.training.distributed import Crew, World
 from robust_transfer.training.fitter import Ledger
 
 if TYPE_CHECKING:
+    from pytorch_lightning import Callback
+
     from robust_transfer.tracking.run import TrackedRun
     from robust_transfer.tracking.store import Store
 
@@ -50,11 +56,13 @@ def run(
     *,
     plugins: Sequence[str | Path] = (),
     progress: bool = False,
+    callbacks: Sequence["Callback"] = (),
 ) -> Result:
     """Train, evaluate and track one experiment.
 
     `config` is a shipped name, a file or a dict; `overrides` are `key=value` strings; `plugins`
-    are Python files. Warnings go to the `robust_transfer` logger and into the result.
+    are Python files; `callbacks` are Lightning callbacks for every gradient stage.
+    Warnings go to the `robust_transfer` logger and into the result.
     """
 
     def lead() -> Result:
@@ -62,7 +70,7 @@ def run(
         check_ranks(job.config.trainer)
         from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
 
-        return _carry_out(job, partial(Store, job.config.tracking.uri), progress)
+        return _carry_out(job, partial(Store, job.config.tracking.uri), progress, callbacks)
 
     return on_rank_zero(lead)
 
@@ -74,10 +82,12 @@ def resume(
     tracking_uri: str | None = None,
     plugins: Sequence[str | Path] = (),
     progress: bool = False,
+    callbacks: Sequence["Callback"] = (),
 ) -> Result:
     """Continue a run from its checkpoints. If it has finished, return its result.
 
     Overrides may change where the run computes and where its data lies, but not what it does.
+    A run that was given `callbacks` needs them again.
     """
 
     def lead() -> Result:
@@ -97,9 +107,9 @@ def resume(
             f"The run {run_id} has no checkpoints in {store.work}. Resume it from the folder where "
             f"it began, on {tags.get('host', 'the same machine')} or with the same file system.",
         )
-        job = read_order(folder, overrides, plugins)
+        job = read_order(folder, overrides, plugins, callbacks)
         check_ranks(job.config.trainer)
-        return _carry_out(job, lambda: store, progress, run_id, tags.get("baseline"))
+        return _carry_out(job, lambda: store, progress, callbacks, run_id, tags.get("baseline"))
 
     return on_rank_zero(lead)
 
@@ -113,13 +123,16 @@ def _carry_out(
     job: Job,
     open_store: Callable[[], "Store"],
     progress: bool,
+    callbacks: Sequence["Callback"],
     earlier: str | None = None,
     label: str | None = None,
 ) -> Result:
     for warning in job.warnings:
         _log.warning("%s", warning)
     with interruptible(), showing(progress) as shown:
-        result = execute(job, open_store(), shown, label=label, earlier=earlier)
+        result = execute(
+            job, open_store(), shown, label=label, earlier=earlier, callbacks=callbacks
+        )
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result
@@ -136,18 +149,24 @@ def execute(
     tags: Mapping[str, str] | None = None,
     cache: Path | None = None,
     crew: Crew | None = None,
+    callbacks: Sequence["Callback"] = (),
 ) -> Result:
     """Run a job as a new run, or go on with `earlier`, an unfinished run of the same job.
 
     `label` marks a baseline. Source stages are shared through the folder `cache`, if given.
     """
+    require(isinstance(callbacks, Sequence), "Give callbacks as a list.")
+    converter = Converter(job.registry, job.layer.folders)
+    own = [*build_callbacks(job.config.trainer.callbacks, converter), *callbacks]
+    check_callbacks(own, job.tasks.validation is not None)
+    for_baselines = {name: copies_of(callbacks) for name in job.baselines}
     if earlier:
         tracked = store.reopen(earlier)
     else:
         tags = {**(tags or {}), **({"baseline": label} if label else {})}
         tracked = store.start(job.config.experiment, run_name(job, label), tags, parent)
     with ending(tracked), ranks(job, crew) as world:
-        write_order(tracked.folder, job)
+        write_order(tracked.folder, job, callbacks)
         record_inputs(tracked, job)
         if not parent:
             again = command_for(store.shown, "run", "--resume", tracked.id)
@@ -158,7 +177,9 @@ def execute(
         if job.baselines and any(model.source for model in job.setup.auxiliary):
             cache = cache or tracked.folder / "stages"  # baselines start from the same models
         measured = read_measured(tracked.folder)
-        result, step = measured or _train_and_measure(job, world, tracked, progress, label, cache)
+        result, step = measured or _train_and_measure(
+            job, world, tracked, progress, label, cache, own
+        )
         write_measured(tracked.folder, result, step)
         publish(tracked, result, step)  # safe before any baseline can fail
 
@@ -172,6 +193,7 @@ def execute(
                 earlier=run_id,
                 cache=cache,
                 crew=world.crew,
+                callbacks=for_baselines[name],
             )
 
         result = _with_baselines(job, result, baseline)
@@ -194,6 +216,7 @@ def _train_and_measure(
     progress: Progress,
     label: str | None,
     cache: Path | None,
+    callbacks: Sequence["Callback"],
 ) -> tuple[Result, int]:
     """The result, and the step at which the curves of the bounds end."""
     every, prefix = job.config.evaluation.bounds_every, f"baseline {label}: " if label else ""
@@ -212,9 +235,19 @@ def _train_and_measure(
         if every and epoch % every == 0 and path.startswith("adapt/"):
             tracked.log_metrics(bounds_in_training(learner, stage), bound_step() + epoch)
 
+    def log(metrics: Mapping[str, float], step: int) -> None:
+        tracked.log_metrics({f"curves/{key}": value for key, value in metrics.items()}, step)
+
+    resumed = (tracked.folder / CHECKPOINTS).exists()
     shared = stage_cache(job, cache, tracked.id) if cache else None
     learner = Learner(job, world, Ledger(), observe, tracked.folder / CHECKPOINTS, cache=shared)
+    if callbacks:
+        learner.callbacks = UserCallbacks(callbacks, log, tracked.artifacts / "callbacks")
+        if shared:  # a callback may change what a stage learns
+            learner.cache = replace(shared, context=f"{shared.context} {digest(callbacks)}")
     (model, decision), ledger = decide(learner, learner.learn()), learner.ledger
+    if learner.callbacks and not (label or resumed or ledger.reused):
+        ledger.warnings += learner.callbacks.warnings()
     store_model(tracked.artifacts / "model", job, model, decision)
     tracked.log_params({f"fitted.{key}": value for key, value in ledger.facts.items()})
     for path, origin in ledger.reused.items():

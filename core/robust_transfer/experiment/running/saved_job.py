@@ -42,7 +42,8 @@ _log = logging.getLogger("robust_transfer")
 
 def _deciding(job: Job, config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings by dotted key, but for where the run computes and finds its data."""
-    config = {**config, "trainer": {"precision": job.config.trainer.precision}, "tracking": None}
+    trainer = {key: config["trainer"][key] for key in ("precision", "callbacks")}
+    config = {**config, "trainer": trainer, "tracking": None}
     paths = [key for key, value in vars(job.config.data).items() if isinstance(value, Path)]
     return {k: v for k, v in as_params(config).items() if k.removeprefix("data.") not in paths}
 
@@ -72,7 +73,7 @@ def input_digests(job: Job, recorded: Mapping[str, Any] | None = None) -> dict[s
     }
 
 
-def write_order(folder: Path, job: Job) -> None:
+def write_order(folder: Path, job: Job, callbacks: Sequence[object] = ()) -> None:
     """A config that holds live objects is marked, since no file can stand in for those."""
     plain = (str, int, float, list, dict, os.PathLike, type(None))
     order = {
@@ -82,6 +83,7 @@ def write_order(folder: Path, job: Job) -> None:
         "live": [key for key, v in walk(job.layer.values) if not isinstance(v, plain)],
         "folders": {key: str(path) for key, path in job.layer.folders.items()},
         "plugin_files": code_versions(job.registry)["plugin_files"],
+        "callbacks": [type(callback).__name__ for callback in callbacks],
         "settings": _shown_settings(job),
         "inputs": input_digests(job),
     }
@@ -100,7 +102,12 @@ def _public(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
-def read_order(folder: Path, overrides: Sequence[str], plugins: Sequence[str | Path]) -> Job:
+def read_order(
+    folder: Path,
+    overrides: Sequence[str],
+    plugins: Sequence[str | Path],
+    callbacks: Sequence[object] = (),
+) -> Job:
     """The job again. It is refused unless its data, settings and plugin files are the same.
 
     A plugin file that is given anew stands in for the recorded one of that name.
@@ -110,6 +117,12 @@ def read_order(folder: Path, overrides: Sequence[str], plugins: Sequence[str | P
     require(
         not order["live"],
         f"{what} cannot be resumed: its config holds a Python object ({', '.join(order['live'])}).",
+    )
+    earlier = order.get("callbacks", [])
+    require(
+        [type(callback).__name__ for callback in callbacks] == earlier,
+        f"{what} began with the callbacks [{', '.join(earlier)}]. Give the same ones to "
+        "robust_transfer.resume(run_id, callbacks=[...]).",
     )
     given = {Path(plugin).name for plugin in plugins}
     recorded = {Path(file["path"]): file["sha256"] for file in order["plugin_files"]}

@@ -16,9 +16,7 @@ def plain_loss(
     training: Training, setup: Setup
 ) -> Literal["clean", "attacked", "certified"] | None:
     """Which loss the stage minimises, if a solver may take the place of its gradient steps."""
-    return {"standard": "clean", "adversarial": "attacked", "certified": "certified"}.get(
-        training.objective
-    )
+    return None if training.needs_steps else setup.objective_traits(training.objective).plain_loss
 
 
 def row_weights(task: Task, training: Training) -> Tensor:
@@ -37,14 +35,14 @@ def counted(weights: Tensor, setup: Setup) -> Tensor:
 @torch.no_grad()
 def robust_losses(model: nn.Module, task: Task, training: Training, setup: Setup) -> Tensor:
     """Each row's loss under the training objective's attack or certificate."""
-    scoring = Scoring(task.kind, setup.loss)
+    scoring, traits = Scoring(task.kind, setup.loss), setup.objective_traits(training.objective)
     losses = []
     for rows in torch.arange(len(task)).split(256):
         x, y = task.inputs(rows), task.y[rows]
         worst = None
-        if training.objective == "standard":
+        if not traits.uses_threat:
             worst = scoring.losses(model.eval()(x), y)
-        elif training.objective == "certified":
+        elif traits.certifies and not traits.attacks:
             matrix, offset = scoring.specification(y, task.outputs, x.dtype)
             _, lower = interval_lower_bounds(model.eval(), Box.around(x, setup.threat), matrix)
             worst = scoring.worst_losses(lower + offset)

@@ -20,8 +20,9 @@ from robust_transfer.solvers.affine import WorstCase
 from robust_transfer.solvers.declarations import is_exact_on_linear
 from robust_transfer.solvers.heads.objective import plain_loss
 from robust_transfer.studies.rates.affine import matrix_of
+from robust_transfer.training.divergence import require_finite
 from robust_transfer.training.fitter import Fitter
-from robust_transfer.training.module import require_finite, step_size, threat_share
+from robust_transfer.training.optimizers import step_size, threat_share
 
 _MOST_INPUTS = 512
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Enclosed, Fit, Setup, SourceParts, Task, Training
+from robust_transfer.contracts import Enclosed, Fit, Objective, Setup, SourceParts, Task, Training
 from robust_transfer.errors import require
 from robust_transfer.nn import Box, Frozen, Normalize, enclose, is_affine, unknown_layers
 from robust_transfer.solvers.heads import Predictor
@@ -48,7 +48,9 @@ class HypothesisTransfer:
     def source_parts(self, transferred: Transferred) -> SourceParts:
         return auxiliary_parts(transferred, self.biased)
 
-    def check_parts(self, target: Task, setup: Setup, beta: object, objective: str) -> None:
+    def check_parts(
+        self, target: Task, setup: Setup, beta: object, objective: str | Objective
+    ) -> None:
         models = setup.auxiliary
         check_auxiliary(setup, beta, objective)
         network = trains(setup, target.shape)
@@ -115,14 +117,14 @@ class HypothesisTransfer:
         return predictor, facts
 
 
-def check_auxiliary(setup: Setup, beta: object, objective: str) -> None:
+def check_auxiliary(setup: Setup, beta: object, objective: str | Objective) -> None:
     models = setup.auxiliary
     for model in models:
         head_of(model)
         unknown = unknown_layers(model.body) if model.body is not None else []
         require(
-            objective != "certified" or not unknown,
-            f"The certified objective has no rule for the layer {', '.join(unknown)} of the "
+            not (setup.objective_traits(objective).certifies and unknown),
+            f"The {objective} objective has no rule for the layer {', '.join(unknown)} of the "
             f"auxiliary model {model.name}.",
         )
     if isinstance(beta, tuple):

@@ -1,0 +1,1 @@
+"""The Lightning callbacks of a gradient stage: the product's own, and its users'."""
