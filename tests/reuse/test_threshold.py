@@ -132,3 +132,11 @@ def test_a_networks_certified_figures_bound_those_of_brute_force(seed):
     assert 0.3 < certified <= roc_auc_score(y, worst) <= attacked + 0.01 < clean + 0.01
     truth = 1 - balanced_accuracy_score(y, worst > 0)
     assert truth - 1e-9 <= metrics["target/test/certified_balanced_error"] < truth + 0.2
+
+
+@pytest.mark.parametrize(("split", "message"), [("validation", "no validation"), ("test", "two")])
+def test_a_recall_without_positive_rows_is_refused_before_training(split, message):
+    y, uses = [1, 0, 0, 0, 0, 0, 1, 0], ["train"] * 4 + [split] * 2 + ["test"] * 2
+    data = {"name": "arrays", "x": np.arange(8.0)[:, None], "y": y, "split": uses}
+    with pytest.raises(robust_transfer.InputError, match=message):
+        prepare(linear_config(data, decision={"recall": 0.5}))

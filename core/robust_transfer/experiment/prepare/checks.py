@@ -132,7 +132,7 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
         f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
     )
     if config.decision:
-        config.decision.positive_index(target.classes)
+        config.decision.check(tasks)
     if curve := config.evaluation.curve:
         threats_by_size(threat, curve, Scoring(target.kind, None, config.evaluation.tolerance))
     for attack in config.evaluation.attacks:
