@@ -84,3 +84,18 @@ def test_other_forms_of_the_same_rows_give_the_same_errors(form):
     model, before = network().double() if form == "float64" else MODEL, x.clone()
     assert torch.equal(evaluate(model, x, Y, threat=SMALL, certifiers=[]).broken, usual.broken)
     assert torch.equal(x, before)
+
+
+def test_many_classes_are_certified_a_few_rows_at_a_time():
+    sizes = []
+
+    class Measuring:
+        def lower_bounds(self, problem):
+            sizes.append(problem.specification.numel())
+            return torch.full_like(problem.enough, -torch.inf)
+
+    model, x = torch.nn.Linear(4, 500), torch.eye(40, 4)
+    threat = {"name": "linf", "eps": 0.1}
+    y = torch.arange(40)
+    evaluate(model, x, y, threat=threat, attacks=[], certifiers=[Measuring()], loss="cross_entropy")
+    assert sum(sizes) == 40 * 499 * 500 and max(sizes) <= 2**21

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.attacking import unchanged
-from robust_transfer.contracts import Certifier, CertifyProblem, Enclosed, Threat
+from robust_transfer.contracts import (
+    Certifier,
+    CertifyProblem,
+    CheapCertifier,
+    Enclosed,
+    Scoring,
+    Threat,
+)
 from robust_transfer.errors import PluginError
 from robust_transfer.evaluation.applicable import Applicable, Prepared, in_double
 from robust_transfer.evaluation.rounding import (
@@ -23,6 +30,8 @@ from robust_transfer.registry import Registry
 __all__ = ["OBSERVED_ROUNDING", "ROUNDING", "Proofs", "audit", "prove", "usable"]
 # Input values in one batch, as a double-precision convolution takes much memory.
 BATCH_VALUES = 2**18
+# Values in one batch's specification, which grows with the square of the number of classes.
+SPECIFICATION_VALUES = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +71,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
         certifiers[0][1].precision,
     )
     margin = scoring.margins(clean, y).double().amin(dim=1)
-    scores = scoring.scores(clean, y).double()
-    scores = torch.cat([scores, -scores], dim=1) if scoring.two_sided else scores
+    scores = _specified(scoring, clean, y).double()
     lower = torch.full_like(scores, -torch.inf)
     share = max(ROUNDING, 2 * torch.finfo(precision).eps)
     slack = share * clean.abs().amax(dim=1).double()
@@ -75,10 +83,11 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
     certified = torch.zeros_like(right)
     for position, (name, stage) in enumerate(certifiers):
         model = exact if stage.graph is graph else in_double(subject.model)
-        cheap = position == 0 or getattr(stage.certifier, "every_row", False)
+        own = stage.certifier
+        cheap = position == 0 or (isinstance(own, CheapCertifier) and own.every_row)
         wanted = right & ~certified | (cheap and scoring.loss is not None)
         with unchanged(model, f"The certifier {name!r}"), without_global_hooks():
-            for rows, x, labels in _batches(subject, wanted):
+            for rows, x, labels in _batches(subject, wanted, lower.shape[1] * clean.shape[1]):
                 known = (lower[rows].to(x.device), needed[rows].to(x.device))
                 found = _bound(name, stage, model, subject, x.double(), labels, *known)
                 lower[rows] = lower[rows].maximum(found.cpu())
@@ -91,8 +100,18 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
     return Proofs(lower, certified, names, exact, safe, None if graph is None else precision)
 
 
-def _batches(subject: Subject, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    size = min(subject.batch_size, max(1, BATCH_VALUES // subject.task.x[0].numel()))
+def _specified(scoring: Scoring, outputs: Tensor, y: Tensor) -> Tensor:
+    """The values (rows, J) of the scoring's specification, without building its matrix."""
+    scores = scoring.scores(outputs, y)
+    return torch.cat([scores, -scores], dim=1) if scoring.two_sided else scores
+
+
+def _batches(
+    subject: Subject, wanted: Tensor, specified: int = 1
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """`specified` is the number of values in one row's specification, if that is to be built."""
+    fitting = min(BATCH_VALUES // subject.task.x[0].numel(), SPECIFICATION_VALUES // specified)
+    size = min(subject.batch_size, max(1, fitting))
     return replace(subject, batch_size=size).batches(wanted.nonzero()[:, 0])
 
 
@@ -117,23 +136,21 @@ def _bound(
     elif scoring.two_sided and scoring.kind != "regression":
         enough[:, enough.shape[1] // 2 :] = -torch.inf
     threat = with_rounding(subject.threat, x, stage.input_precision)
-    found = stage.certifier.lower_bounds(
-        CertifyProblem(model, x.clone(), threat, matrix.clone(), enough)
-    )
+    found = stage.certifier.lower_bounds(CertifyProblem(model, x.clone(), threat, matrix, enough))
     if not isinstance(found, Tensor) or found.shape != offset.shape:
         raise PluginError(
             f"The certifier {name!r} must return bounds of shape {tuple(offset.shape)}."
         )
     found = found.detach().double()
     found = found.where(found.isfinite(), -torch.inf)
-    if _exceeds(found, matrix, outputs).any():
+    if _exceeds(found + offset, scoring, outputs, y).any():
         raise PluginError(f"The certifier {name!r} is unsound: the clean input beats its bound.")
     return found + offset
 
 
-def _exceeds(bounds: Tensor, matrix: Tensor, outputs: Tensor) -> Tensor:
+def _exceeds(bounds: Tensor, scoring: Scoring, outputs: Tensor, y: Tensor) -> Tensor:
     """Which rows have a claimed lower bound above a value that the model really takes."""
-    actual = (matrix @ outputs[..., None])[..., 0]
+    actual = _specified(scoring, outputs, y)
     return (bounds > actual + 1e-6 * (1e-3 + outputs.abs().amax(dim=1, keepdim=True))).any(dim=1)
 
 
@@ -144,8 +161,7 @@ def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
         point = adversarial[rows].to(x)
         with without_global_hooks():
             outputs = outputs_of(proofs.exact_model, _inside(subject.threat, x, point))
-        matrix, offset = subject.scoring.specification(y, outputs.shape[1], torch.float64)
-        beaten = _exceeds(proofs.lower[rows].to(x.device) - offset, matrix, outputs)
+        beaten = _exceeds(proofs.lower[rows].to(x.device), subject.scoring, outputs, y)
         if beaten.any():
             raise RuntimeError(
                 f"An attack beat a certificate on row {int(rows[beaten.cpu()][0])}. This is a bug "
