@@ -17,7 +17,7 @@ from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn import MultiTask
 from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Fitter, Ledger
-from small import small
+from small import learn, small
 
 EPS = 0.1
 
@@ -231,8 +231,16 @@ def test_a_single_row_gets_the_usual_penalty():
     assert (facts["lam"], facts["lam_chosen_by"]) == (0.001, "fixed")
 
 
-def test_gradient_steps_cross_validate_to_the_solvers_figures():
-    task, target = rows("binary", 16), {"lam": "cv", "epochs": 60}
+def test_folds_need_no_validation_rows():
+    target = {"epochs": 2, "keep": "best", "patience": 1}
+    config = small(data={"validation_size": 10}, algorithm={"target": target, "lam_grid": [0.1]})
+    facts = learn(config)[0].ledger.facts
+    assert (facts["solver"], facts["lam_chosen_by"]) == ("gradient", "cv")
+
+
+@pytest.mark.parametrize("steps", [{}, {"optimizer": "sgd", "learning_rate": 0.5, "momentum": 0.7}])
+def test_gradient_steps_cross_validate_to_the_solvers_figures(steps):
+    task, target = rows("binary", 16), {"lam": "cv", "epochs": 60, **steps}
     found = [
         adapt(task, target, algorithm={"solver": solver, "folds": 2, "lam_grid": [0.1]})[1].facts
         for solver in ("auto", "gradient")

@@ -10,13 +10,17 @@ from scipy.optimize import minimize_scalar
 from torch import nn
 
 from copied import copy_out
-from robust_transfer import PluginError
+from robust_transfer import InputError, PluginError
 from robust_transfer.conformance.learning import check_loss, check_regularizer
 from robust_transfer.contracts import Scoring, Task, Training, kinds_of
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer.registry import discover
-from robust_transfer.solvers.declarations import confirmed_constants, is_exact_on_linear
+from robust_transfer.solvers.declarations import (
+    confirmed_constants,
+    confirmed_convexity,
+    is_exact_on_linear,
+)
 from robust_transfer.solvers.heads import Penalty, head_solver
 from robust_transfer.training.fitter import Fitter
 from robust_transfer_plugins.attacks.gradient import PGD
@@ -142,6 +146,16 @@ def test_inherited_constants_that_are_false_are_dropped(kind, outputs):
     found = confirmed_constants(changed(Logistic, lambda v: 3 * v), 5.0, kind, outputs)
     assert (found.lipschitz, found.smoothness, found.bound) == (None, None, None)
     assert found.convex and found.decreasing
+
+
+def test_a_regularizers_inherited_modulus_and_proximal_map_are_checked():
+    halved, same = changed(SquaredL2, lambda v: v / 2), changed(SquaredL2, lambda v: v)
+    assert (confirmed_convexity(halved), confirmed_convexity(same)) == (0, 2)
+    job = prepare(small(algorithm="psat", representation="identity"))
+    given = (job.tasks.sources, job.tasks.train)
+    job.config.algorithm.check(*given, replace(job.setup, regularizer=same))
+    with pytest.raises(InputError, match="`proximal` of its own"):
+        job.config.algorithm.check(*given, replace(job.setup, regularizer=halved))
 
 
 def test_an_outside_attack_gets_the_bank_and_is_the_attack_that_runs():

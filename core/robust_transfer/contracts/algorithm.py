@@ -25,13 +25,7 @@ Schedule = Literal["cosine", "constant", "inverse", "inverse_sqrt", "multistep",
 
 
 class Representation(Protocol):
-    """A class of feature maps.
-
-    Optional: `normalize`, true to have inputs standardised first; `constrain(module)`, called
-    after every training step to return the module to the class; `lipschitz(module)`, a Euclidean
-    Lipschitz constant that holds for every member of the class, or None;
-    `for_auxiliary(models)` returns the representation with the run's auxiliary models bound in.
-    """
+    """A class of feature maps. Its optional abilities are in `contracts.components`."""
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         """A fresh map from inputs (rows, *shape) to features (rows, k). The host seeds torch."""

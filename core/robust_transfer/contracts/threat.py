@@ -60,8 +60,16 @@ class Ball:
 
 
 @runtime_checkable
+class InBall(Protocol):
+    """A threat within a norm ball. That tightens certificates, and some bounds need it."""
+
+    def ball(self, x: Tensor) -> Ball | None:
+        """A ball around each row that holds its set."""
+
+
+@runtime_checkable
 class Enclosed(Protocol):
-    """A threat that interval bounds can certify. An optional `ball(x) -> Ball` tightens them."""
+    """A threat that interval bounds can certify."""
 
     def enclosure(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Lower and upper corners of a box that holds the set."""

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Ball, Enclosed, Supported, Threat
+from robust_transfer.contracts import Ball, Enclosed, InBall, Supported, Threat
 from robust_transfer.evaluation.subject import Subject, outputs_of
 from robust_transfer.nn.tracing import without_global_hooks
 from robust_transfer.randomness import stream
@@ -40,7 +40,7 @@ def with_rounding(threat: Threat, x: Tensor, dtype: torch.dtype) -> Threat:
     if isinstance(threat, Enclosed):
         lower, upper = threat.enclosure(x)
         growth = (rounded.reach(x) / ((upper - lower) / 2)).nan_to_num(0.0, math.inf)
-        ball = threat.ball(x) if hasattr(threat, "ball") else None
+        ball = threat.ball(x) if isinstance(threat, InBall) else None
         norm = max(ball.norm, 1) if ball else math.inf
         if torch.linalg.vector_norm(growth.flatten(1), norm, dim=1).max() <= ROUNDING:
             return cast(Threat, threat)

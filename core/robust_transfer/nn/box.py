@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Ball, Enclosed, Threat
+from robust_transfer.contracts import Ball, Enclosed, InBall, Threat
 from robust_transfer.errors import InputError
 
 
@@ -35,7 +35,7 @@ class Box:
     def around(cls, x: Tensor, threat: Threat) -> "Box":
         if not isinstance(threat, Enclosed):
             raise InputError(f"Interval bounds need a box around the set; {threat} has none.")
-        ball: Ball | None = threat.ball(x) if hasattr(threat, "ball") else None
+        ball = threat.ball(x) if isinstance(threat, InBall) else None
         if ball is None or ball.norm > 2:
             return cls.between(x, *threat.enclosure(x))
         # There are rules for l1 and l2 balls. Every other ball up to l2 lies in one of them.

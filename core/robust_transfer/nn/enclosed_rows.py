@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Ball, Task, Threat
+from robust_transfer.contracts import Ball, InBall, Task, Threat
 from robust_transfer.nn.affine import affine_matrix
 from robust_transfer.nn.graph import RESHAPES, chain, is_affine
 from robust_transfer.nn.interval import Box, enclose
@@ -38,11 +38,11 @@ class BallImage:
     @torch.no_grad()
     def through(cls, body: nn.Module, shape: tuple[int, ...], threat: Threat) -> Self | None:
         """The image of the threat's ball under an affine body. None without one of the two."""
-        if not (is_affine(body) and hasattr(threat, "ball")):
+        if not (is_affine(body) and isinstance(threat, InBall)):
             return None
         x = torch.zeros(1, *shape, dtype=torch.float64)
-        ball = threat.ball(x)
-        if ball is None or not torch.equal(ball.radii, threat.ball(x + 0.37).radii):
+        ball, elsewhere = threat.ball(x), threat.ball(x + 0.37)
+        if ball is None or elsewhere is None or not torch.equal(ball.radii, elsewhere.radii):
             return None  # a ball that varies with the input has no one image
         radii = ball.radii.expand_as(x)
         if all(isinstance(layer, (*RESHAPES, Normalize)) for layer in chain(body)):

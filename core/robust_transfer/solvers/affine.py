@@ -8,7 +8,15 @@ import math
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Ball, Enclosed, Scoring, Supported, Threat, WithWorstCase
+from robust_transfer.contracts import (
+    Ball,
+    Enclosed,
+    InBall,
+    Scoring,
+    Supported,
+    Threat,
+    WithWorstCase,
+)
 from robust_transfer.errors import InputError
 
 
@@ -29,7 +37,7 @@ def affine_losses(
 
 def ball_of(threat: Threat, x: Tensor) -> Ball | None:
     """A ball that holds the threat's set, if it names one. Its radii are flat, (d,)."""
-    ball: Ball | None = threat.ball(x) if hasattr(threat, "ball") else None
+    ball = threat.ball(x) if isinstance(threat, InBall) else None
     return ball and Ball(ball.norm, ball.radii.expand_as(x[:1]).flatten())
 
 

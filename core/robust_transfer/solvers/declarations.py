@@ -78,22 +78,44 @@ def confirmed_l1_ratio(regularizer: Regularizer, size: int) -> float | None:
     return ratio if _same(regularizer.value(weights), expected) else None
 
 
+def confirmed_convexity(regularizer: Regularizer) -> float:
+    """Its `strong_convexity`, or 0 if `value` bends less than that between some pair of points."""
+    w, v = _pairs()
+    ends = (regularizer.value(w) + regularizer.value(v)) / 2
+    least = regularizer.strong_convexity / 8 * (w - v).square().sum(dim=1)
+    holds = (ends - regularizer.value((w + v) / 2) >= least - 1e-6 * ends.abs()).all()
+    return regularizer.strong_convexity if holds else 0.0
+
+
+def inherits_a_wrong_proximal(regularizer: Regularizer) -> bool:
+    """Whether a subclass has replaced `value`, and its parent's `proximal` no longer fits."""
+    if _describes(regularizer, "proximal", "value"):
+        return False
+    w, v = _pairs()
+    best = regularizer.proximal(w, 0.3)
+    at_best, nearby = (
+        0.3 * regularizer.value(p) + (p - w).square().sum(dim=1) / 2
+        for p in (best, best + 1e-3 * v)
+    )
+    return bool((at_best > nearby + 1e-7 * nearby.abs()).any())
+
+
 def continuation_of(attack: Attack) -> Attack | None:
     """The short attack that carries on this one's search, if it offers one."""
-    able = isinstance(attack, Continuable) and _describes_perturb(attack, "continuation")
+    able = isinstance(attack, Continuable) and _describes(attack, "continuation", "perturb")
     return attack.continuation() if able else None  # type: ignore[attr-defined]
 
 
 def is_exact_on_linear(attack: Attack) -> bool:
     """Whether the attack declares that it finds a linear model's true worst case."""
     declared = isinstance(attack, ExactOnLinear) and attack.exact_on_linear
-    return declared and _describes_perturb(attack, "exact_on_linear")
+    return declared and _describes(attack, "exact_on_linear", "perturb")
 
 
-def _describes_perturb(attack: Attack, declaration: str) -> bool:
-    """False if a subclass has replaced `perturb` since the declaration was made."""
-    for owner in (attack, *type(attack).__mro__):
-        if names := {declaration, "perturb"} & set(getattr(owner, "__dict__", ())):
+def _describes(plugin: object, declaration: str, method: str) -> bool:
+    """False if a subclass has replaced the method since the declaration was made."""
+    for owner in (plugin, *type(plugin).__mro__):
+        if names := {declaration, method} & set(getattr(owner, "__dict__", ())):
             return declaration in names
     return False
 
@@ -107,6 +129,13 @@ def _probes(columns: int, largest: float) -> Tensor:
     line = line[:: 1 + columns // 100]
     mixed = torch.arange(len(line) * columns).view(-1, columns).sin()
     return torch.cat([line.expand(-1, columns), line * mixed, line + mixed])
+
+
+def _pairs() -> tuple[Tensor, Tensor]:
+    """Two batches of weights (200, 4), from small to large."""
+    sizes = torch.logspace(-2, 3, 200, dtype=torch.float64)[:, None]
+    first, second = sizes * torch.arange(1600).square().view(2, 200, 4).sin()
+    return first, second
 
 
 def _same(found: Tensor, expected: Tensor) -> bool:

@@ -10,7 +10,16 @@ import torch
 from torch import nn
 
 from robust_transfer.config.convert import dump
-from robust_transfer.contracts import Fitted, Setup, SolverStage, Stage, Task, traits_of
+from robust_transfer.contracts import (
+    Constrained,
+    Fitted,
+    Setup,
+    SolverStage,
+    Stage,
+    Task,
+    normalizes,
+    traits_of,
+)
 from robust_transfer.errors import Interrupted, PluginError, require
 from robust_transfer.nn import Normalize, Opaque, unknown_layers
 from robust_transfer.randomness import derive, isolated, stream
@@ -104,13 +113,13 @@ class Fitter:
         if not isinstance(module, nn.Module):
             name = self.registry.name_of(representation)
             raise PluginError(f"The representation {name!r} must build an nn.Module.")
-        if hasattr(representation, "constrain"):
+        if isinstance(representation, Constrained):
             with torch.no_grad():
                 representation.constrain(module)
         if unknown_layers(module):
             recipe = {"representation": dump(representation, self.registry), "shape": list(shape)}
             module = Opaque(module, recipe)
-        normalize = getattr(representation, "normalize", False)
+        normalize = normalizes(representation)
         return nn.Sequential(*([Normalize.fitted(tasks)] if normalize else []), module)
 
     def record(self, facts: Mapping[str, Any]) -> None:

@@ -28,6 +28,7 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import require
 from robust_transfer.solvers import deal_folds
+from robust_transfer.solvers.declarations import confirmed_convexity
 from robust_transfer.solvers.heads import (
     GradientSolver,
     Penalty,
@@ -250,7 +251,7 @@ def _lemma_a3(solver: PredictorSolver, lam: float, solution: Solution, fit: Fit)
             f"{risk:.4g} of h = 0, so it is not the minimiser. Raise algorithm.target.min_steps."
         )
     facts = {"hypothesis_norm": float(weights.norm()), "auxiliary_loss": risk}
-    if modulus := lam * fit.setup.regularizer.strong_convexity / 2:
+    if modulus := lam * confirmed_convexity(fit.setup.regularizer) / 2:
         facts["norm_bound"] = lemma_a3_output_bound(
             empirical_auxiliary_risk=risk, regularization=modulus, kernel_bound=1.0
         )

@@ -20,6 +20,7 @@ from robust_transfer.contracts import (
     Threat,
     Training,
     is_frozen,
+    traits_of,
 )
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
@@ -94,7 +95,8 @@ class MTRL:
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
         """On interval bounds alone, the default network tends to collapse to a constant."""
         source = {"clean_weight": 0.5, "learning_rate": 0.01}
-        return {"algorithm": {"source": source}} if self.source.objective == "certified" else {}
+        certified = traits_of(self.source.objective).plain_loss == "certified"
+        return {"algorithm": {"source": source}} if certified else {}
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         require(

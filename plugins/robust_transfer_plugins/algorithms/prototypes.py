@@ -10,7 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Episodes, Fit, Setup, Stage, Task, Training
+from robust_transfer.contracts import (
+    Constrained,
+    Episodes,
+    Fit,
+    Setup,
+    Stage,
+    Task,
+    Training,
+    is_frozen,
+)
 from robust_transfer.errors import require
 from robust_transfer.nn import MultiTask
 from robust_transfer_plugins.algorithms.mtrl import MTRL
@@ -43,7 +52,7 @@ class Prototypes(MTRL):
         require(sources, "The algorithm prototypes needs source tasks, but the data has none.")
         super().check(sources, target_train, setup)
         require(
-            not getattr(setup.representation, "frozen", False),
+            not is_frozen(setup.representation),
             "A frozen representation has no first stage. Use algorithm=mtrl.",
         )
         for task in sources:
@@ -56,13 +65,13 @@ class Prototypes(MTRL):
         model = MultiTask(fit.body(sources), sources, fit.setup.head)
         model.heads.requires_grad_(False)
         layers = [m for m in model.body.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
-        constrain, shrink = getattr(fit.setup.representation, "constrain", None), self.shrink
+        representation, shrink = fit.setup.representation, self.shrink
 
         def after_step(step_size: float) -> None:
             for layer in layers[1:] if shrink else ():
                 layer.weight.copy_(nn.functional.softshrink(layer.weight, shrink * step_size))
-            if constrain:
-                constrain(model.body[-1])  # type: ignore[index]
+            if isinstance(representation, Constrained):
+                representation.constrain(model.body[-1])  # type: ignore[index]
 
         episodes = Episodes(self.ways, self.shots)
         fit(Stage("source", model, sources, self.source, proximal=after_step, episodes=episodes))

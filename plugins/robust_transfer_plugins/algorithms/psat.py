@@ -31,6 +31,7 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import require
 from robust_transfer.nn import is_affine
+from robust_transfer.solvers.declarations import confirmed_convexity, inherits_a_wrong_proximal
 from robust_transfer.solvers.heads import Trainable, counted
 from robust_transfer_plugins.algorithms.arerm import from_scratch
 from robust_transfer_plugins.algorithms.heads.ranking import rank_models
@@ -86,6 +87,11 @@ class PSAT(HypothesisTransfer):
 
     def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
         self.check_parts(target_train, setup, self.beta, self.objective)
+        require(
+            not inherits_a_wrong_proximal(setup.regularizer),
+            "The algorithm psat takes proximal steps, but the regularizer overrides `value` and "
+            "keeps its parent's `proximal`. Give it a `proximal` of its own.",
+        )
 
     def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:
         """One pass from zero would be a feeble rival, so scratch is A-RERM."""
@@ -176,7 +182,7 @@ class PSAT(HypothesisTransfer):
             "epochs": self.epochs > 1,
             "schedule": self.schedule != "inverse",
             "objective": traits_of(self.objective).plain_loss != "attacked",
-            "regularizer": not setup.regularizer.strong_convexity,
+            "regularizer": not confirmed_convexity(setup.regularizer),
             "free_bias": setup.head.free_bias,
             "augment": task.augment is not None,
         }

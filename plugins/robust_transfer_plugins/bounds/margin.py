@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from robust_transfer.contracts import BoundValue, Quantity, RunOutline
+from robust_transfer.contracts import BoundValue, InBall, Quantity, RunOutline
 from robust_transfer.nn import is_affine
 from robust_transfer.randomness import isolated
 from robust_transfer_plugins.bounds.training_rows import MEASURED, conditions_of, guarantee
@@ -33,7 +33,7 @@ class Margin:
         setup = run.setup
         return (
             run.kind == "binary"
-            and hasattr(setup.threat, "ball")
+            and isinstance(setup.threat, InBall)
             and run.facts.get("hypothesis", "linear") == "linear"
             and all(model.body is None or is_affine(model.body) for model in setup.auxiliary)
             and _has_linear_features(run)
@@ -44,7 +44,7 @@ class Margin:
             **conditions_of(quantities, run),
             "two classes": run.kind == "binary",
             "linear model": bool(quantities["margin/linear"].value),
-            "threat within a norm ball": hasattr(run.setup.threat, "ball"),
+            "threat within a norm ball": isinstance(run.setup.threat, InBall),
         }
         return guarantee("margin", _ARGUMENTS, holds, quantities, run)
 

@@ -13,6 +13,7 @@ from robust_transfer.nn import Frozen, Normalize, Sum
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.solvers.heads.objective import (
     counted,
+    for_folds,
     held_out_loss,
     robust_losses,
     row_weights,
@@ -120,7 +121,7 @@ class GradientSolver:
         def model_of(index: int, fold: int, held: Tensor) -> nn.Module:
             if self.predictor.features is None:
                 return self.predictor.combined(None, penalties[index].beta)[0]
-            rest = replace(self, task=self.task.select(~held))
+            rest = replace(self, task=self.task.select(~held), training=for_folds(self.training))
             return rest.fit("target", penalties[index], fit.at(f"fold-{fold}-{index}")).model
 
         return [

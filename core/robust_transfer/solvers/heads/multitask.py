@@ -10,7 +10,7 @@ from robust_transfer.contracts import Constrained, Fit, Stage, Task, Training
 from robust_transfer.nn import Frozen, MultiTask
 from robust_transfer.nn.enclosed_rows import head_weights
 from robust_transfer.solvers.folds import held_out
-from robust_transfer.solvers.heads.objective import held_out_loss
+from robust_transfer.solvers.heads.objective import for_folds, held_out_loss
 from robust_transfer.solvers.heads.predictor import Penalty, Solution
 
 
@@ -55,12 +55,14 @@ class MultiTaskSolver:
     def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
         """The folds are the tasks of one stage, so they share each step's pass through the body."""
         tasks = [self.task.select(~held) for held in held_out(folds)]
-        # The stage's mean over tasks shrinks each head's gradient, which only SGD would notice.
-        rate = self.training.learning_rate * (len(tasks) if self.training.optimizer == "sgd" else 1)
+        training = for_folds(self.training)
+        if training.optimizer == "sgd":  # the mean over tasks shrinks each head's gradient
+            rate, decay = training.learning_rate * len(tasks), training.weight_decay / len(tasks)
+            training = replace(training, learning_rate=rate, weight_decay=decay)
 
         def loss_at(lam: float) -> float:
-            training, side = replace(self.training, lam=lam, learning_rate=rate), fit.at(f"{lam:g}")
-            heads = train_heads("folds", Frozen(self.body), tasks, training, side)
+            penalised, side = replace(training, lam=lam), fit.at(f"lam-{lam:g}")
+            heads = train_heads("folds", Frozen(self.body), tasks, penalised, side)
             return held_out_loss(
                 lambda fold, _: heads.task_model(fold), folds, self.task, training, fit.setup
             )

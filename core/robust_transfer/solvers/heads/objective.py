@@ -1,6 +1,7 @@
 """The parts of a head's objective that every solver needs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -17,6 +18,11 @@ def plain_loss(
 ) -> Literal["clean", "attacked", "certified"] | None:
     """Which loss the stage minimises, if a solver may take the place of its gradient steps."""
     return None if training.needs_steps else setup.objective_traits(training.objective).plain_loss
+
+
+def for_folds(training: Training) -> Training:
+    """Folds have no validation rows, so they train to their last step."""
+    return replace(training, keep="last", patience=None)
 
 
 def row_weights(task: Task, training: Training) -> Tensor:

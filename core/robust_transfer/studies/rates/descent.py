@@ -22,7 +22,7 @@ from robust_transfer.solvers.heads.objective import plain_loss
 from robust_transfer.studies.rates.affine import matrix_of
 from robust_transfer.training.divergence import require_finite
 from robust_transfer.training.fitter import Fitter
-from robust_transfer.training.optimizers import step_size, threat_share
+from robust_transfer.training.optimizers import make_optimizer, step_size, threat_share
 
 _MOST_INPUTS = 512
 
@@ -41,11 +41,13 @@ def obstacle(stage: Stage, fit: Fitter) -> str | None:
         return "its worst case has no closed form"
     loss = plain_loss(training, setup)
     if loss is None:
-        return f"its objective, {training.objective}, needs gradient steps of its own"
+        return "its objective is not a plain loss, or it uses weight_decay, ema, keep or patience"
     if loss == "attacked" and not is_exact_on_linear(setup.attack):
         return "its attack is not exact_linear, or another that is exact"
     if training.class_weight != "none" or training.clip_norm or first.augment:
         return "it uses class_weight, clip_norm or augmentation"
+    if training.accumulate > 1:
+        return "it accumulates gradients"
     alike = len({(len(task), task.kind) for task in tasks}) == 1
     if not alike or len({id(task.x) for task in tasks}) < len(tasks):
         return "its tasks differ in size or kind, or share rows"
@@ -100,12 +102,7 @@ def descend(stages: Sequence[Stage], fits: Sequence[Fitter]) -> tuple[list[float
         values = (losses.view(len(stages), -1) * shares).sum(dim=1)
         return values + across(lead.penalty) if lead.penalty else values
 
-    trained = [tensor for tensor in weights.values() if tensor.requires_grad]
-    optimizer = (
-        torch.optim.SGD(trained, training.learning_rate, momentum=training.momentum)
-        if training.optimizer == "sgd"
-        else torch.optim.Adam(trained, training.learning_rate, fused=True)
-    )
+    optimizer = make_optimizer(training, [w for w in weights.values() if w.requires_grad])
     rows = len(first) * len(lead.tasks)
     steps = training.epochs_for(rows) * -(-rows // training.batch_size)
     for step, batch in enumerate(_batches(stages, fits, x, y)):

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from robust_transfer.contracts import Condition, RunOutline
+from robust_transfer.contracts import Condition, InBall, RunOutline
+from robust_transfer.solvers.declarations import confirmed_convexity
 from robust_transfer.theory.formulas import FORMULAS
 from robust_transfer_plugins.bounds.theorem import FROZEN, Theorem, checked, from_host, loss_family
 
@@ -94,7 +95,7 @@ class _Section3(OnHypothesis):
             **class_is_fixed(run, allowed=("centres",)),
             **from_host(run, MINIMISER),
             **lam,
-            "the penalty ‖h‖²": checked(run.setup.regularizer.strong_convexity == 2),
+            "the penalty ‖h‖²": checked(confirmed_convexity(run.setup.regularizer) == 2),
         }
 
 
@@ -223,7 +224,7 @@ class LinearComplexity(OnHypothesis):
 
     def applies(self, run: RunOutline) -> bool:
         threat = run.setup.threat
-        whole = hasattr(threat, "ball") and getattr(threat, "domain", None) is None
+        whole = isinstance(threat, InBall) and getattr(threat, "domain", None) is None
         return super().applies(run) and run.kind == "binary" and whole
 
     def conditions(self, run: RunOutline) -> dict[str, Condition]:

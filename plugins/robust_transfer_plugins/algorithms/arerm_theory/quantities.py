@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts import Enclosed, ModelParts, Quantity, RunView, Scoring, Unavailable
 from robust_transfer.nn import Box, enclose, is_affine, lipschitz_bound, unknown_layers
 from robust_transfer.solvers.affine import exact_ball
+from robust_transfer.solvers.declarations import confirmed_convexity
 from robust_transfer.theory.conditions import require
 from robust_transfer.theory.estimate import mean_of
 from robust_transfer.theory.linear_complexity import robust_linear_complexity
@@ -135,7 +136,7 @@ def _objective_at_zero(run: RunView) -> Quantity:
 
 def _lam(run: RunView) -> Quantity:
     """The λ for which the penalty is as strongly convex as λ ‖h‖²."""
-    modulus = run.outline.setup.regularizer.strong_convexity
+    modulus = confirmed_convexity(run.outline.setup.regularizer)
     return Quantity(fact(run, "lam") * modulus / 2, "exact")
 
 

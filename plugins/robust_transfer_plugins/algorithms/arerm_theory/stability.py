@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from robust_transfer.contracts import BoundValue, Condition, RunOutline
+from robust_transfer.solvers.declarations import confirmed_convexity
 from robust_transfer_plugins.algorithms.arerm_theory.bounds import (
     MINIMISER,
     OnHypothesis,
@@ -35,7 +36,7 @@ class _Convex(OnHypothesis):
             **class_is_fixed(run),
             **lam_is_fixed(run),
             **from_host(run, MINIMISER),
-            "a strongly convex penalty": checked(run.setup.regularizer.strong_convexity),
+            "a strongly convex penalty": checked(confirmed_convexity(run.setup.regularizer)),
             "training has ended": checked(not run.facts.get("unfinished")),
         }
 

@@ -60,8 +60,9 @@ def _ranked(
     task = replace(target, augment=None)
     if task.classes is None:
         task = replace(task, y=(task.y - task.y.mean()) / _spread(task.y))
+    traits = fit.setup.objective_traits(training.objective)
     robust = Training(
-        "certified" if training.objective == "certified" else "adversarial",
+        "certified" if traits.certifies else "adversarial",
         min_steps=100,
         min_epochs=2,
         learning_rate=0.05,
