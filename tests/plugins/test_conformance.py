@@ -96,3 +96,60 @@ def test_the_check_names_a_cheat(kind, body, message, capsys):
     assert code == 2
     assert out.startswith("FAILED") and message in out
     assert f"{kind} 'mine'" in err
+
+
+IMAGE_NETWORK = """
+def build(self, shape):
+    channels, height, width = shape
+    layers = [torch.nn.Conv2d(3, 2, 5), torch.nn.Flatten()]
+    return torch.nn.Sequential(*layers, torch.nn.Linear(2 * (SIDE - 4) ** 2, 3))
+"""
+
+
+@pytest.mark.parametrize("side", [32, 224])
+def test_a_network_for_images_is_given_images(side, capsys):
+    file = plugin_file(IMAGE_NETWORK.replace("SIDE", str(side)), "register_representations")
+    code, out, _ = command(capsys, "plugins", "check", file)
+    assert code == 0 and f"(3, {side}, {side})" in out
+
+
+def test_an_algorithm_for_images_is_given_images(capsys):
+    body = """
+    def pretrain(self, sources, fit):
+        return None
+    def adapt(self, transferred, target, fit):
+        layers = [torch.nn.Conv2d(1, 1, target.shape[1:]), torch.nn.Flatten()]
+        model = torch.nn.Sequential(*layers)
+        fit(Stage("target", model, [target], Training(epochs=1)))
+        return model
+    """
+    code, out, _ = command(capsys, "plugins", "check", plugin_file(body, "register_algorithms"))
+    assert code == 0 and "on images" in out
+
+
+WITHHOLDS = """
+needs = ("heldout/rows",)
+example_config = {"algorithm": "scratch"}
+def evaluate(self, quantities, run):
+    return BoundValue("error", 0.1, None, "proved", "high_probability", 1.0, {"luck": "violated"})
+"""
+UNAVAILABLE = """
+example_config = {"algorithm": "scratch"}
+def compute(self, name, run):
+    raise Unavailable("no luck")
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "reason"),
+    [
+        ("attack", "luck: int\ndef perturb(self, p):\n    return p.x", "it needs luck"),
+        ("bound", WITHHOLDS, "violated condition: luck"),
+        ("quantity", UNAVAILABLE, "no luck"),
+    ],
+    ids=["attack", "bound", "quantity"],
+)
+def test_a_check_that_could_not_run_is_no_pass(kind, body, reason, capsys):
+    code, out, err = command(capsys, "plugins", "check", plugin_file(body, KINDS[kind]))
+    assert code == 2 and out.startswith("skipped") and reason in out
+    assert f"not passed: {kind} 'mine'" in err

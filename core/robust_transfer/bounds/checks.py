@@ -70,7 +70,8 @@ class Checks(Mapping[str, Condition]):
 
     def _features_fixed(self) -> Condition:
         parts = self._parts()
-        return "met" if parts and features_are_fixed(self._evidence, parts) else "violated"
+        fixed = parts and features_are_fixed(self._evidence, parts)
+        return "assumed" if fixed is None else "met" if fixed else "violated"
 
     _ALL: ClassVar[dict[str, Callable[["Checks"], Condition]]] = {
         "every stage minimises the robust loss": _robust_stages,

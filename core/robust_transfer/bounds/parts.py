@@ -24,6 +24,7 @@ from robust_transfer.nn.parts import multitask_parts, split_head
 from robust_transfer.randomness import isolated
 
 Parts = TypeVar("Parts", SourceParts, ModelParts)
+_NO_PARTS = "the algorithm has no model_parts, and its model does not end in a plain linear layer"
 _PROBED_ROWS = 32
 _TOLERANCE = 1e-4
 """Of the size of the terms that an output sums. It allows for rounding in single precision."""
@@ -64,13 +65,25 @@ def model_parts(evidence: Evidence, model: nn.Module) -> ModelParts:
         if isinstance(algorithm, HasModelParts):
             parts = algorithm.model_parts(evidence.transferred, own, evidence.outline.facts)
         else:
-            parts = split_head(own)
+            parts = _guessed_parts(own)
         if not isinstance(parts, ModelParts):
             raise PluginError("it must return a ModelParts")
         parts = copy_to(parts, device)
         auxiliary = copy_to(source_parts(evidence), device).auxiliary if parts.beta else ()
-        _compare(parts, auxiliary, private_copy(model).to(device), _probes(evidence))
+        try:
+            _compare(parts, auxiliary, private_copy(model).to(device), _probes(evidence))
+        except PluginError as error:
+            if isinstance(algorithm, HasModelParts):
+                raise
+            raise Unavailable(_NO_PARTS) from error
     return parts
+
+
+def _guessed_parts(model: nn.Module) -> ModelParts:
+    try:
+        return split_head(model)
+    except Unavailable as error:
+        raise Unavailable(_NO_PARTS) from error
 
 
 @contextmanager
@@ -83,24 +96,32 @@ def _blaming(method: str) -> Iterator[None]:
         raise PluginError(f"the algorithm's {method} is at fault: {cause_of(error)}") from error
 
 
-def features_are_fixed(evidence: Evidence, parts: ModelParts) -> bool:
-    """Whether the features are those that were transferred, or that the config alone gives."""
+def features_are_fixed(evidence: Evidence, parts: ModelParts) -> bool | None:
+    """Whether the features are those that were transferred, or that the config alone gives.
+
+    None: the algorithm transfers something, but has handed over no representation to compare with.
+    """
     if isinstance(evidence.source_parts, Exception):
-        return False
-    original = copy_to(evidence.source_parts, evidence.device).representation
-    if original is None:
-        representation = evidence.outline.setup.representation
-        original = representation.build(evidence.train.shape).to(evidence.device).eval()
-        if original.state_dict() and not is_frozen(representation):
-            return False
-    ours, theirs = ([*module.state_dict().values()] for module in (parts.features, original))
+        return None
+    if (original := copy_to(evidence.source_parts, evidence.device).representation) is not None:
+        return _same_features(parts.features, original, evidence)
+    representation = evidence.outline.setup.representation
+    built = private_copy(representation.build(evidence.train.shape))
+    given = is_frozen(representation) or not built.state_dict()
+    if given and _same_features(parts.features, set_eval(built.to(evidence.device)), evidence):
+        return True
+    return False if evidence.transferred is None else None
+
+
+def _same_features(features: nn.Module, original: nn.Module, evidence: Evidence) -> bool:
+    ours, theirs = ([*module.state_dict().values()] for module in (features, original))
     if len(ours) != len(theirs) or not all(
         torch.equal(a, b.to(a.dtype)) for a, b in zip(ours, theirs, strict=True)
     ):
         return False
     x = _probes(evidence)
     with torch.no_grad():
-        a, b = (module(x.clone()).flatten(1) for module in (parts.features, original.to(x.dtype)))
+        a, b = (module(x.clone()).flatten(1) for module in (features, original.to(x.dtype)))
     return a.shape == b.shape and torch.allclose(a, b, rtol=_TOLERANCE, atol=1e-6)
 
 

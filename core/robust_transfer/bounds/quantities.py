@@ -15,7 +15,7 @@ from robust_transfer.bounds.checks import Checks
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.bounds.independence import repeated_rows
 from robust_transfer.bounds.measured import MEASURED, attacked_losses
-from robust_transfer.contracts import ModelParts, Quantity, SourceParts, Task, Unavailable
+from robust_transfer.contracts import Fitted, ModelParts, Quantity, SourceParts, Task, Unavailable
 from robust_transfer.contracts.bound import Rows
 from robust_transfer.contracts.quantity import Split
 from robust_transfer.errors import PluginError, cause_of, choices
@@ -108,11 +108,6 @@ class View:
         self._quantities, self._evidence = quantities, (evidence := quantities.evidence)
         self.outline, self.effort, self.truth = quantities.outline, evidence.effort, evidence.truth
         self.seed, self.device = evidence.plan.seed, evidence.device
-        self.stages = {
-            fitted.stage.name: fitted
-            for path, fitted in evidence.fits.items()
-            if path.startswith("adapt/")
-        }
         self.read: set[str] = set()
         """Kinds of rows, and `model`."""
         self._inputs: list[Quantity] = []
@@ -171,6 +166,12 @@ class View:
         return parts.model_parts(self._evidence, model)
 
     @property
+    def stages(self) -> dict[str, Fitted]:
+        self.read |= {"model", "train"}
+        fits = self._evidence.fits.items()
+        return {fitted.stage.name: fitted for path, fitted in fits if path.startswith("adapt/")}
+
+    @property
     def sources(self) -> tuple[Task, ...]:
         self.read.add("source")
         return self._evidence.sources
@@ -205,4 +206,4 @@ class View:
 
     def refit(self, train: Task, label: str) -> nn.Module:
         self.read.add("model")
-        return self._evidence.refit(train, label).to(self.device)
+        return private_copy(self._evidence.refit(train, label)).to(self.device)

@@ -41,8 +41,6 @@ class RunView(Protocol):
     device: torch.device
     truth: Any
     """What generated the rows, if the data set knows it."""
-    stages: Mapping[str, Fitted]
-    """The stages that `adapt` fitted, by name. Do not change them."""
 
     @property
     def model(self) -> nn.Module: ...
@@ -52,6 +50,10 @@ class RunView(Protocol):
 
     @property
     def model_parts(self) -> ModelParts: ...
+
+    @property
+    def stages(self) -> Mapping[str, Fitted]:
+        """The stages that `adapt` fitted, by name. They are not copies: do not change them."""
 
     @property
     def sources(self) -> tuple[Task, ...]: ...

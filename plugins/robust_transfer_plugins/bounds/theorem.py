@@ -14,6 +14,7 @@ from robust_transfer.contracts import (
     RunOutline,
     Unavailable,
 )
+from robust_transfer.solvers.declarations import confirmed_constants
 from robust_transfer.theory.conditions import ConditionViolated
 from robust_transfer.theory.formulas import FORMULAS, Validity
 from robust_transfer.theory.terms import Terms
@@ -28,7 +29,7 @@ def checked(holds: object) -> Condition:
 
 def loss_family(run: RunOutline) -> LossConstants:
     """Which constants the loss has over a bounded range of outputs."""
-    return run.setup.loss.constants(1.0, run.kind)
+    return confirmed_constants(run.setup.loss, 1.0, run.kind)
 
 
 def from_host(run: RunOutline, *names: str) -> dict[str, Condition]:

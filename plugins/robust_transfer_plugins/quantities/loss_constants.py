@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from robust_transfer.contracts import Quantity, RunView
+from robust_transfer.solvers.declarations import confirmed_constants
 from robust_transfer.theory.conditions import ConditionViolated
 from robust_transfer_plugins.quantities.provenance import derived, sampled_maximum
 
@@ -21,7 +22,7 @@ def loss_constant(
 ) -> Quantity:
     """`output_bound` is asked for only if the constant depends on it."""
     loss, kind = run.outline.setup.loss, run.outline.kind
-    everywhere = getattr(loss.constants(math.inf, kind), name)
+    everywhere = getattr(confirmed_constants(loss, math.inf, kind), name)
     if everywhere is not None:
         return Quantity(everywhere, "upper_bound", note="the loss's own constant")
     parents = [output_bound()]
@@ -30,7 +31,7 @@ def loss_constant(
         largest = max(float(task.y.abs().max()) for task in tasks)
         parents.append(sampled_maximum(largest, "source" if source else "train", "labels"))
     reach = sum(parent.value for parent in parents)
-    value = getattr(loss.constants(reach, kind), name)
+    value = getattr(confirmed_constants(loss, reach, kind), name)
     if value is None:
         raise ConditionViolated(_NEEDED[name])
     return derived(value, *parents, note=f"while no score exceeds {reach:.3g}")

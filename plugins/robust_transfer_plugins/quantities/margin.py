@@ -9,6 +9,7 @@ or normalised therefore plays no part.
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import product
 
@@ -34,11 +35,17 @@ ROUNDING = 1e-3
 """The ramp starts at this share of its width, to allow for single precision."""
 
 
+def _is_fixed_head(run: RunView) -> bool:
+    with suppress(Unavailable):
+        return bool(run.get("fixed/representation").value)
+    return False
+
+
 def _frame(run: RunView) -> tuple[nn.Module, Tensor, list[Tensor]]:
     """A fixed feature map, then the model's weights and the transferred ones on its features."""
     sources, shape = run.source_parts, run.outline.shape
     beta_is_fixed = run.outline.facts.get("beta_chosen_by") == "fixed"
-    if (sources.heads or not sources.auxiliary) and run.get("fixed/representation").value:
+    if (sources.heads or not sources.auxiliary) and _is_fixed_head(run):
         parts, heads = run.model_parts, source_heads(sources, 1)
         assert parts.head is not None
         centres = [] if heads is None else [heads.mean(0)]

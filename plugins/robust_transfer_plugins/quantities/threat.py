@@ -2,7 +2,7 @@
 
 import torch
 
-from robust_transfer.contracts import Enclosed, Quantity, RunView
+from robust_transfer.contracts import Enclosed, Quantity, RunView, Unavailable
 from robust_transfer_plugins.bounds.theorem import FROZEN
 from robust_transfer_plugins.quantities.anatomy import made_up_inputs, training_inputs
 from robust_transfer_plugins.quantities.estimators.geometry import euclidean_radius
@@ -28,8 +28,10 @@ def _radius(run: RunView) -> Quantity:
 
 
 def _fixed_head(run: RunView) -> Quantity:
-    frozen = run.outline.checks[FROZEN] == "met"
-    return Quantity(float(frozen and run.model_parts.head is not None), "exact")
+    head, frozen = run.model_parts.head, run.outline.checks[FROZEN]
+    if frozen == "assumed":
+        raise Unavailable("the algorithm's source_parts has no representation to compare with")
+    return Quantity(float(frozen == "met" and head is not None), "exact")
 
 
 _PROVIDERS: dict[str, Provider] = {

@@ -11,6 +11,7 @@ from robust_transfer.contracts import (
     FromScratch,
     Situation,
 )
+from robust_transfer.contracts.algorithm_abilities import HasBaselines
 from robust_transfer.errors import require
 from robust_transfer.experiment.prepare.defaults import algorithms, name_in, without_blanks
 from robust_transfer.experiment.prepare.job import Job
@@ -54,7 +55,7 @@ def _offered(job: Job, situation: Situation) -> dict[str, Any]:
         if issubclass(entry.cls, BaselineCandidate):
             for label, changes in entry.cls.as_baselines(situation, job.setup).items():
                 offered.setdefault(label, merge(dict(changes), {"algorithm": {"name": entry.name}}))
-    if hasattr(algorithm, "baselines"):
+    if isinstance(algorithm, HasBaselines):
         offered |= algorithm.baselines(job.tasks.sources, job.setup)
     return offered
 

@@ -11,6 +11,7 @@ from robust_transfer.config.layers import ConfigSource, Layer, read
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
 from robust_transfer.contracts import Dataset, FromAuxiliary, Setup, Situation, Tasks, Threat
+from robust_transfer.contracts.algorithm_abilities import uses_auxiliary
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
 from robust_transfer.experiment.prepare.checks import check_job, check_tasks
@@ -145,7 +146,7 @@ def _job(
         {entry.name: entry.cls for entry in registry.entries if entry.kind == "objective"},
     )
     warnings = [*registry.problems, *tasks.warnings, *library.warnings, *library.caveats]
-    if library.models and not (bound or getattr(algorithm, "uses_auxiliary", False)):
+    if library.models and not (bound or uses_auxiliary(algorithm)):
         warnings.append(
             f"The algorithm {registry.name_of(algorithm)!r} does not use the auxiliary models. "
             f"Use {_users_of_auxiliary(registry)}, or a representation that is built from them."

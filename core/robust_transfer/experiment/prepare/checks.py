@@ -17,6 +17,7 @@ from robust_transfer.contracts import (
     Training,
     kinds_of,
 )
+from robust_transfer.contracts.algorithm_abilities import ChecksTasks
 from robust_transfer.errors import InputError, PluginError, require
 from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.nn import is_affine, unknown_layers
@@ -82,7 +83,7 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
             f"The loss {registry.name_of(config.loss)!r} does not suit "
             f"the {task.kind} task {task.name!r}.",
         )
-    if hasattr(config.algorithm, "check"):
+    if isinstance(config.algorithm, ChecksTasks):
         config.algorithm.check(tasks.sources, target, setup)
 
     with isolated(0):

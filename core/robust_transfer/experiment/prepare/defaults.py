@@ -7,6 +7,7 @@ from typing import Any
 from robust_transfer.config.convert import Converter, default_of
 from robust_transfer.config.layers import Layer
 from robust_transfer.contracts import Algorithm, DefaultCandidate, HasTrainingAttack, Situation
+from robust_transfer.contracts.algorithm_abilities import HasDefaults
 from robust_transfer.registry import Entry, Registry
 
 _DISTRIBUTION = "robust-transfer"
@@ -66,7 +67,7 @@ def with_defaults(
     }
     chosen = Layer(defaults).under(given).resolved()["algorithm"]
     algorithm = converter.convert(chosen, Algorithm, "algorithm")
-    if hasattr(algorithm, "defaults"):
+    if isinstance(algorithm, HasDefaults):
         preferred = algorithm.defaults(target, situation.threat, situation.auxiliary)
         if "representation" in given.values:  # the attack was chosen for the other representation
             preferred.pop("attack", None)

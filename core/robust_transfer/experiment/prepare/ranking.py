@@ -9,6 +9,7 @@ import torch
 from robust_transfer.bounds.independence import repeated_rows
 from robust_transfer.config.ranking import RankingConfig
 from robust_transfer.contracts import Ranked, Task, is_frozen
+from robust_transfer.contracts.algorithm_abilities import ChecksTasks, RanksSources, uses_auxiliary
 from robust_transfer.errors import InputError, PluginError, require
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.randomness import stream
@@ -20,7 +21,7 @@ def settings_of(job: Job) -> RankingConfig | None:
 
 
 def _ranks_models(job: Job) -> bool:
-    return getattr(job.config.algorithm, "uses_auxiliary", False)
+    return uses_auxiliary(job.config.algorithm)
 
 
 def candidates(job: Job) -> list[str]:
@@ -34,7 +35,9 @@ def check_ranking(job: Job) -> None:
         return
     algorithm, count, rows = job.config.algorithm, len(candidates(job)), len(job.tasks.train)
     name = job.registry.name_of(algorithm)
-    require(hasattr(algorithm, "rank"), f"ranking: the algorithm {name!r} cannot rank sources.")
+    require(
+        isinstance(algorithm, RanksSources), f"ranking: the algorithm {name!r} cannot rank sources."
+    )
     what = "auxiliary models" if _ranks_models(job) else "source tasks"
     require(count, f"ranking: the algorithm {name!r} ranks {what}, and the run has none.")
     require(
@@ -49,7 +52,7 @@ def check_ranking(job: Job) -> None:
         (settings.rows or 0) < rows,
         f"ranking.rows is {settings.rows}, which leaves none of the {rows:,} training rows.",
     )
-    if settings.keep and hasattr(algorithm, "check"):
+    if settings.keep and isinstance(algorithm, ChecksTasks):
         kept = narrowed(job, range(settings.keep))
         try:
             algorithm.check(kept.tasks.sources, kept.tasks.train, kept.setup)

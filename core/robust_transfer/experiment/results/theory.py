@@ -26,6 +26,7 @@ from robust_transfer.contracts import (
     Task,
     Unavailable,
 )
+from robust_transfer.errors import choices
 from robust_transfer.evaluation import Report
 from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.experiment.running.learning import Learner
@@ -101,6 +102,11 @@ def _evaluate(
     job, quantities = learner.job, Quantities(evidence, _about_sources.get(learner))
     bounds = choose_bounds(job.config.bounds, evidence.outline, job.registry)
     records, warnings = evaluate_bounds(bounds, evidence, quantities)
+    names = job.registry.names("bound")
+    warnings += [
+        f"The algorithm claims {claim!r}, which is no bound. {choices(claim, names)}"
+        for claim in sorted(evidence.outline.claims.difference(names))
+    ]
     _about_sources[learner] = quantities.about_sources()
     return records, warnings, quantities
 

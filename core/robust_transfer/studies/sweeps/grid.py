@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robust_transfer.config.layers import Layer, parse_override
+from robust_transfer.contracts.algorithm_abilities import TrainsOnSources
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare import Job, prepare_layer
 from robust_transfer.experiment.prepare.provenance import code_digest, fingerprint
@@ -152,6 +153,6 @@ def job_key(job: Job) -> str:
 
 def _kin(job: Job) -> str:
     config = job.config
-    source = getattr(config.algorithm, "source", None)
+    source = config.algorithm.source if isinstance(config.algorithm, TrainsOnSources) else None
     parts = (config.seed, config.threat, config.representation, config.loss, source)
     return digest((parts, fingerprint(job.tasks.sources)))

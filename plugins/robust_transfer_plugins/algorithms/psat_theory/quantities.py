@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts import Quantity, RunView
 from robust_transfer.nn import Sum, UnknownLayer, lipschitz_bound
 from robust_transfer.nn.affine import linear_layer
+from robust_transfer.solvers.declarations import confirmed_constants
 from robust_transfer_plugins.algorithms.arerm_theory.quantities import fact, longest_on_rows
 from robust_transfer_plugins.quantities.anatomy import anatomy
 from robust_transfer_plugins.quantities.estimators.constants import (
@@ -45,7 +46,7 @@ def _feature_norm(run: RunView) -> Quantity:
 def _radius(run: RunView) -> Quantity:
     """How far the weights can move: L / λ, or L times the sum of the steps, or the limit."""
     setup = run.outline.setup
-    slope = setup.loss.constants(math.inf, run.outline.kind).lipschitz
+    slope = confirmed_constants(setup.loss, math.inf, run.outline.kind).lipschitz
     if slope is None:
         note = "where training ended, as the loss has no Lipschitz constant to limit the way there"
         return sampled_maximum(run.get("hypothesis/norm").value, "train", note)
