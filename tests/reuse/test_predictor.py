@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 import robust_transfer
 from clinic import EPS, linear_config, trained, visits
 from oracle import rows
+from small import plugin_file
 
 NEW = visits(25, seed=1).drop(columns="ill").assign(dose=np.linspace(0, 3, 25))
 
@@ -132,3 +134,22 @@ def test_a_regressions_interval_holds_despite_rounding():
     for shift, end in itertools.product((-30, 30), ("lower", "upper")):
         gap = (found.prediction.shift(shift) - found[end]).dropna()
         assert (gap >= 0).all() if end == "lower" else (gap <= 0).all()
+
+
+def test_named_features_in_an_array_bypass_a_datasets_own_reader():
+    body = """
+    def load(self, generator):
+        x = torch.randn(40, 2, generator=generator)
+        task = Task("target", x, (x[:, 0] > 0).long(), ("no", "yes"))
+        parts = task.select(slice(20)), task.select(slice(20, None))
+        return Tasks((), *parts, inputs=Inputs((2,), ("a", "b")))
+
+    @staticmethod
+    def read_inputs(path, inputs):
+        return torch.tensor([[*map(float, path.read_text().split())]]), ["only"]
+    """
+    plugins = [plugin_file(body, "register_datasets")]
+    predictor = trained(linear_config({"name": "mine"}), plugins=plugins)
+    Path("new.txt").write_text("2 0")
+    for form in ("new.txt", np.array([[2.0, 0]]), pd.DataFrame({"b": [0], "a": [2]})):
+        assert predictor.predict(form).label.tolist() == ["yes"]

@@ -156,4 +156,5 @@ def _random_rows(predictor: Predictor) -> Tensor:
         low, high = torch.zeros(1), torch.ones(1)
     generator = torch.Generator().manual_seed(0)
     shares = torch.rand(CHECKED_ROWS, *predictor.inputs.shape, generator=generator)
-    return low + (high - low) * shares
+    rows: Tensor = low + (high - low) * shares
+    return rows

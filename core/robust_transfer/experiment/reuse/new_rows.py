@@ -24,18 +24,18 @@ def read_rows(
     training_range: Sequence[Sequence[float]] | None,
     registry: Registry,
 ) -> NewRows:
-    """A table's model also takes its encoded features, as an array."""
+    """A model whose features have names also takes them already encoded, as an array."""
     columns = [column["name"] for column in inputs.encoding.get("columns", ())]
     if isinstance(rows, str | os.PathLike):
         rows = Path(rows).expanduser()
         require(rows.exists(), f"There is no file {rows}.")
-        as_table = columns and rows.suffix.casefold() not in (".npy", ".npz")
+        is_array = rows.suffix.casefold() in (".npy", ".npz")
     else:
         rows = _in_memory(rows, columns or inputs.names or ())
-        as_table = columns and isinstance(rows, pd.DataFrame)
-    if as_table:
+        is_array = not (columns and isinstance(rows, pd.DataFrame))
+    if columns and not is_array:
         return _read(reader_of(dataset, registry), rows, inputs)
-    reader = registry.find("dataset", "arrays") if columns else reader_of(dataset, registry)
+    reader = reader_of("arrays" if is_array and inputs.names else dataset, registry)
     if isinstance(rows, Path):
         new = _read(reader, rows, inputs)
     else:
