@@ -61,3 +61,21 @@ def page():
         context.set_default_timeout(120_000)
         yield context.new_page()
         browser.close()
+
+
+@pytest.fixture
+def own_layer_rules():
+    """Plugins' layer rules last as long as the process. `forget()` drops those of this test."""
+    from types import SimpleNamespace
+
+    from robust_transfer.nn import rules
+
+    tables = [(table, dict(table)) for table in (rules._BY_NAME, rules._BY_TYPE, rules._BY_CALL)]
+
+    def forget():
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+
+    yield SimpleNamespace(forget=forget)
+    forget()

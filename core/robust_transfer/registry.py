@@ -15,6 +15,7 @@ import pluggy
 from robust_transfer import hooks
 from robust_transfer.contracts import PROTOCOLS
 from robust_transfer.errors import InputError, PluginError, cause_of, choices
+from robust_transfer.nn import rules
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Registry:
         """Take a plugin's offers, or note why that failed."""
         try:
             entries = _offers(load(), owner)
+            _register_layers(entries)
         except (Exception, SystemExit) as error:
             self.problems.append(f"The plugin {owner.name} was not loaded: {cause_of(error)}")
             return
@@ -124,6 +126,14 @@ def _offers(plugin: object, owner: Owner) -> list[Entry]:
                 Entry(kind, name, _checked(kind, name, c), owner) for name, c in offer.items()
             ]
     return entries
+
+
+def _register_layers(entries: list[Entry]) -> None:
+    """Functions that are given only a model find its layers' rules in one table."""
+    for entry in (entry for entry in entries if entry.kind == "layer"):
+        owner = entry.owner
+        origin = {"path": str(owner.path), "sha256": owner.version}
+        rules.register(entry.name, entry.cls, origin if owner.path else {"package": owner.name})
 
 
 def _checked(kind: str, name: str, cls: Any) -> type:

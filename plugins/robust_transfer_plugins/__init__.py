@@ -8,6 +8,7 @@ from importlib import import_module
 from pkgutil import walk_packages
 
 from robust_transfer import hookimpl
+from robust_transfer.nn import rules
 
 
 def _offers(folder: str, table: str = "OFFERS") -> dict[str, type]:
@@ -60,6 +61,12 @@ def register_bounds() -> dict[str, type]:
 @hookimpl
 def register_quantities() -> dict[str, type]:
     return _offers("quantities", "QUANTITIES") | _offers("algorithms", "QUANTITIES")
+
+
+@hookimpl
+def register_layers() -> dict[str, type]:
+    """They lie in `robust_transfer.nn`, which must work before any plugin is loaded."""
+    return dict(rules.BUILT_IN)
 
 
 @hookimpl

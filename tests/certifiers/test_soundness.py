@@ -12,7 +12,7 @@ from robust_transfer.attacking import refusal
 from robust_transfer.contracts import Ball, CertifyProblem
 from robust_transfer.nn import Box, Normalize, Sum, enclose, is_affine, windows
 from robust_transfer.nn.crown import Relaxation
-from robust_transfer.nn.layers import Permute, Reshape, Slice
+from robust_transfer.nn.layers import Gather, Permute, Reshape, Slice
 from robust_transfer.nn.lipschitz import lipschitz_lower_bounds
 from robust_transfer_plugins.certifiers.auto import Auto, ByBranch
 from robust_transfer_plugins.certifiers.crown import Crown
@@ -37,12 +37,21 @@ def randomised(model):
     return model.double().eval().requires_grad_(False)
 
 
+def gather(index):
+    layer = Gather(index.shape)
+    layer.index = index
+    return layer
+
+
 def random_network(seed, affine=False):
     pick = random.Random(seed).choice
     torch.manual_seed(seed)
 
     def activation():
         options = [nn.ReLU(), nn.ReLU(), nn.ReLU(inplace=True), nn.Tanh(), nn.Sigmoid()]
+        if seed % 2:
+            options = [nn.LeakyReLU(-0.3, True), nn.ReLU6(), nn.Hardtanh(-0.2, 0.4), nn.ELU(1.5)]
+            options += [nn.Softplus(3), nn.GELU(), nn.GELU("tanh"), nn.SiLU(inplace=True)]
         return nn.Identity() if affine else pick(options)
 
     def same():
@@ -69,6 +78,9 @@ def random_network(seed, affine=False):
         nn.AvgPool2d(pick([2, 3]), 2, 1, pick([True, False]), pick([True, False])),
         nn.AdaptiveAvgPool2d(pick([1, (2, 4)])),
         nn.Sequential(Permute((0, 2, 3, 1)), nn.Linear(2, 2), Slice(1, 3)),
+        nn.Sequential(nn.Flatten(2), nn.Conv1d(2, 3, 4, 3, 1)),
+        nn.Sequential(nn.ConstantPad2d((1, -2, 0, 1), 0.4), nn.Conv2d(2, 2, 3, 2)),
+        gather(pick([torch.randint(61, (12,)), torch.randperm(61)[:12]])),
     ]
     if not affine:
         shrinking += [
@@ -135,10 +147,10 @@ def test_no_bound_exceeds_what_a_search_finds(seed, ball):
 
 
 @pytest.mark.parametrize("ball", [Linf, L2, L1])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(7))
 def test_bounds_against_a_fine_grid_in_the_plane(seed, ball):
     torch.manual_seed(seed)
-    activation = [nn.ReLU, nn.ReLU, nn.Tanh, nn.Sigmoid][seed]
+    activation = [nn.ReLU, nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.ELU, nn.LeakyReLU][seed]
     layers = [m for n in (2, 8, 8) for m in (nn.Linear(n, 8), activation())]
     model = randomised(nn.Sequential(*layers, nn.Linear(8, 3)))
     problem = random_problem(model, ball(0.3), (2,))

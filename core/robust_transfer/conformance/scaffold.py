@@ -19,6 +19,7 @@ _USAGE = {
     "bound": "bounds=$name",
     "quantity": "bounds=${name}_bound",
     "objective": "algorithm.target.objective=$name",
+    "layer": "representation=${name}_network",
     "dataset": "data=$name representation=mlp",
 }
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from robust_transfer.conformance import algorithm, learning, objective, robustness, theory
+from robust_transfer.conformance import algorithm, layer, learning, objective, robustness, theory
 from robust_transfer.conformance.examples import example_of
 from robust_transfer.conformance.verdicts import NotTried
 from robust_transfer.errors import PluginError, cause_of
@@ -24,6 +24,7 @@ CHECKS: dict[str, Callable[[Any, Registry], str]] = {
     "bound": theory.check_bound,
     "quantity": theory.check_quantity,
     "objective": objective.check_objective,
+    "layer": layer.check_layer,
     "dataset": learning.check_dataset,
 }
 

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from robust_transfer.errors import InputError, require_format
-from robust_transfer.nn.graph import UnknownLayer, from_graph, to_graph
-from robust_transfer.nn.layers import Opaque
+from robust_transfer.nn.graph import UnknownLayer, altered, from_graph, to_graph
+from robust_transfer.nn.layers import Frozen, Opaque, Sum
+from robust_transfer.nn.tracing import trace
 from robust_transfer.randomness import isolated
 
 FORMAT = 2
@@ -32,6 +34,33 @@ def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -
     save_file(weights, folder / "weights.safetensors", metadata={"format": str(number)})
     document = {"format": number, **description, "graph": to_graph(model)}
     (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
+
+
+@torch.no_grad()
+def storable(model: nn.Module, x: Tensor) -> nn.Module:
+    """The same function on inputs like x, with each part that has no rule captured as a graph.
+
+    Raises UnknownLayer, with the reason, if there is a part that cannot be.
+    """
+    with suppress(UnknownLayer):
+        to_graph(model)
+        return model
+    if type(model) is nn.Sequential and not altered(model):
+        parts = nn.Sequential()
+        for part in model:
+            parts.append(storable(part, x))
+            x = part(x.clone())
+        return parts
+    if type(model) is Frozen and not altered(model):
+        return storable(model.module, x)
+    if type(model) is Sum and not altered(model):
+        total = Sum(*(storable(branch, x) for branch in model.branches))
+        total.weights = model.weights
+        return total
+    try:
+        return trace(model, x)
+    except UnknownLayer as error:
+        raise UnknownLayer(f"{type(model).__name__} has no layer rule, and {error}") from error
 
 
 def amend_description(folder: Path, changes: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -23,8 +23,9 @@ from robust_transfer.experiment.reuse.plugin_files import (
     recorded_registry,
 )
 from robust_transfer.experiment.reuse.threshold import as_trained
-from robust_transfer.nn import Opaque
+from robust_transfer.nn import LayerRule, Opaque
 from robust_transfer.nn.storage import load_model, read_description
+from robust_transfer.registry import Registry
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
@@ -87,7 +88,17 @@ def _stored_plugins(store: "Store", run_id: str) -> Path:
 def load_folder(folder: Path, plugins: Plugins = (), trusted: bool = True) -> nn.Module:
     """Unless the folder is `trusted`, no file runs because the folder names it."""
 
+    @cache
+    def registry_with(path: str | None, sha256: str) -> Registry:
+        return recorded_registry(
+            [{"path": path, "sha256": sha256}] if path else [], plugins, trusted
+        )
+
     def factory(recipe: Mapping[str, Any]) -> nn.Module:
+        if origin := recipe.get("plugin"):  # a layer whose rule a plugin gave
+            registry = registry_with(origin.get("path"), origin.get("sha256"))
+            rule: LayerRule = registry.find("layer", recipe["type"])()
+            return rule.build(recipe["settings"])
         if "representation" not in recipe:
             known = {key: value for key, value in recipe.items() if trusted or key != "file"}
             return rebuild(known, [Path(plugin).resolve().parent for plugin in plugins])

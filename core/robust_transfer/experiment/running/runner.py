@@ -23,6 +23,7 @@ from robust_transfer.experiment.running.lifecycle import ending, interruptible
 from robust_transfer.experiment.running.progress import Progress, showing
 from robust_transfer.experiment.running.ranks import check_ranks, on_rank_zero, ranks
 from robust_transfer.experiment.running.recording import publish, record_inputs, run_name
+from robust_transfer.experiment.running.rehearsal import require_storable
 from robust_transfer.experiment.running.saved_job import (
     CHECKPOINTS,
     ORDER,
@@ -163,6 +164,7 @@ def execute(
     if earlier:
         tracked = store.reopen(earlier)
     else:
+        require_storable(job)
         tags = {**(tags or {}), **({"baseline": label} if label else {})}
         tracked = store.start(job.config.experiment, run_name(job, label), tags, parent)
     with ending(tracked), ranks(job, crew) as world:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -123,10 +124,22 @@ class Reader(Watcher):
         """Note the input of a Python function or a module that has a rule of its own."""
         code, rule = frame.f_code, rule_for_call(frame.f_code)
         assert rule is not None
+        # Code compares equal by its text alone. A plugin file may have been run more than once,
+        # so its classes are told by their names.
+        own = (
+            f.__code__
+            for f in (type(rule).function, rule.module and rule.module.forward)
+            if hasattr(f, "__code__")
+        )
+        if not any(Path(c.co_filename).resolve() == Path(code.co_filename).resolve() for c in own):
+            return
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         (_, x), *rest = ((name, frame.f_locals[name]) for name in names)
         if isinstance(module := x, nn.Module):
-            if type(module) is not rule.module or len(rest) != 1:
+            if (
+                type(module).__qualname__ != getattr(rule.module, "__qualname__", None)
+                or len(rest) != 1
+            ):
                 return
             x, layer = rest[0][1], rule.build(rule.settings(module)).double()
             layer.load_state_dict(module.state_dict())

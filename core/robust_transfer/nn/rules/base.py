@@ -37,6 +37,9 @@ class LayerRule:
     affine = False
     mixes = False
     """Whether an output is a weighted sum of several inputs, which loosens later intervals."""
+    example_settings: ClassVar[dict[str, Any]] = {}
+    example_shape: ClassVar[tuple[int, ...]] = (2, 4, 4)
+    """`plugins check` builds the layer with those arguments, and tries it on rows of this shape."""
 
     def accepts(self, layer: Any) -> bool:
         """Whether the bounds hold for a layer with these settings."""

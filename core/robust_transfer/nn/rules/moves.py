@@ -37,6 +37,7 @@ class Flatten(_InOrder):
 
 class Unflatten(_InOrder):
     module = nn.Unflatten
+    example_settings: ClassVar[dict[str, Any]] = {"dim": 2, "unflattened_size": (2, 2)}
     arguments = ("dim", "unflattened_size")
 
 
@@ -58,16 +59,19 @@ class Dropout(_InOrder):
 
 class Permute(_Move):
     module = layers.Permute
+    example_settings: ClassVar[dict[str, Any]] = {"axes": (0, 2, 3, 1)}
     arguments = ("axes",)
 
 
 class Slice(_Move):
     module = layers.Slice
+    example_settings: ClassVar[dict[str, Any]] = {"start": 1, "stop": 2}
     arguments = ("start", "stop")
 
 
 class Gather(_Move):
     module = layers.Gather
+    example_settings: ClassVar[dict[str, Any]] = {"shape": (50,)}
     arguments = ("shape",)
 
     def interval(self, layer: Any, box: Box) -> Box:
@@ -81,6 +85,7 @@ class Gather(_Move):
 
 class ConstantPad1d(_Move):
     module: ClassVar[type[nn.Module]] = nn.ConstantPad1d
+    example_settings: ClassVar[dict[str, Any]] = {"padding": 1, "value": 0.5}
     arguments: ClassVar[tuple[str, ...]] = ("padding", "value")
 
     def interval(self, layer: Any, box: Box) -> Box:
@@ -95,6 +100,7 @@ class ConstantPad2d(ConstantPad1d):
 
 class ZeroPad1d(ConstantPad1d):
     module: ClassVar[type[nn.Module]] = nn.ZeroPad1d
+    example_settings: ClassVar[dict[str, Any]] = {"padding": 1}
     arguments = ("padding",)
 
 

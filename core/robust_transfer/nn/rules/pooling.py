@@ -17,6 +17,7 @@ _WINDOW = ("kernel_size", "stride", "padding", "ceil_mode")
 
 class AvgPool2d(AffineRule):
     module: ClassVar[type[nn.Module]] = nn.AvgPool2d
+    example_settings: ClassVar[dict[str, Any]] = {"kernel_size": 2}
     arguments: ClassVar[tuple[str, ...]] = (*_WINDOW, "count_include_pad", "divisor_override")
     calls: ClassVar[tuple[str, ...]] = ("avg_pool2d",)
     mixes = True
@@ -42,12 +43,14 @@ class AvgPool2d(AffineRule):
 
 class AdaptiveAvgPool2d(AvgPool2d):
     module = nn.AdaptiveAvgPool2d
+    example_settings: ClassVar[dict[str, Any]] = {"output_size": 3}
     arguments = ("output_size",)
     calls = ("_adaptive_avg_pool2d",)
 
 
 class MaxPool2d(LayerRule):
     module = nn.MaxPool2d
+    example_settings: ClassVar[dict[str, Any]] = {"kernel_size": 3, "stride": 1}
     arguments = (*_WINDOW, "dilation")
     calls = ("max_pool2d_with_indices",)
 

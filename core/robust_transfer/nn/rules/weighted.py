@@ -22,6 +22,7 @@ _NORMS: WeakKeyDictionary[nn.Module, tuple[torch.Size, Tensor, float]] = WeakKey
 
 class Linear(AffineRule):
     module: ClassVar[type[nn.Module]] = nn.Linear
+    example_settings: ClassVar[dict[str, Any]] = {"in_features": 4, "out_features": 3}
     arguments: ClassVar[tuple[str, ...]] = ("in_features", "out_features", "bias")
     mixes = True
 
@@ -68,6 +69,12 @@ class Linear(AffineRule):
 
 class Conv1d(Linear):
     module: ClassVar[type[nn.Module]] = nn.Conv1d
+    example_settings: ClassVar[dict[str, Any]] = {
+        "in_channels": 2,
+        "out_channels": 3,
+        "kernel_size": 2,
+    }
+    example_shape: ClassVar[tuple[int, ...]] = (2, 4)
     arguments = (
         *("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"),
         *("groups", "bias", "padding_mode"),
@@ -89,6 +96,7 @@ class Conv1d(Linear):
 
 class Conv2d(Conv1d):
     module = nn.Conv2d
+    example_shape: ClassVar[tuple[int, ...]] = (2, 4, 4)
 
     def transposed(self, layer: Any, slopes: Tensor, shape: torch.Size) -> Tensor:
         if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
@@ -103,6 +111,8 @@ class Conv2d(Conv1d):
 
 class BatchNorm1d(AffineRule):
     module: ClassVar[type[nn.Module]] = nn.BatchNorm1d
+    example_settings: ClassVar[dict[str, Any]] = {"num_features": 2}
+    example_shape: ClassVar[tuple[int, ...]] = (2, 4)
     arguments = ("num_features", "eps", "momentum", "affine", "track_running_stats")
 
     def accepts(self, layer: Any) -> bool:
@@ -128,10 +138,12 @@ class BatchNorm1d(AffineRule):
 
 class BatchNorm2d(BatchNorm1d):
     module = nn.BatchNorm2d
+    example_shape: ClassVar[tuple[int, ...]] = (2, 4, 4)
 
 
 class Normalize(AffineRule):
     module = layers.Normalize
+    example_settings: ClassVar[dict[str, Any]] = {"shape": (2, 1, 1)}
     arguments = ("shape",)
 
     def interval(self, layer: Any, box: Box) -> Box:

@@ -1,0 +1,91 @@
+"""The set that is certified must hold every input that the model can really be given."""
+
+import pytest
+import torch
+from torch import nn
+
+from awkward import Wrap, grid
+from robust_transfer import evaluate
+from robust_transfer.nn import Normalize
+
+
+def centred(offset, *layers):
+    shift = Normalize(())
+    shift.mean.fill_(offset)
+    return nn.Sequential(shift, *layers).requires_grad_(False)
+
+
+@pytest.mark.parametrize("certifier", ["auto", "interval", "crown", "lipschitz"])
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+def test_no_timestamp_is_certified_that_has_another_label_within_eps(norm, certifier):
+    """Near 1.7e9, float32 has steps of 128 seconds, and eps is 30."""
+    start = 1_700_000_000
+    seconds = start + torch.arange(-700, 700, 7, dtype=torch.float64)[:, None]
+    first, last = nn.Linear(1, 1), nn.Linear(1, 1)
+    model = centred(start, first, nn.ReLU(), last)
+    first.weight.fill_(1), first.bias.fill_(-60), last.weight.fill_(1), last.bias.fill_(-10)
+    y = (model(seconds.float())[:, 0] > 0).long()
+    robust = torch.stack([(model(p.float())[:, 0] > 0) == y for p in grid(seconds, 30)]).all(0)
+    options = {"threat": {"name": norm, "eps": 30}, "certifiers": [certifier], "attacks": []}
+    certified = evaluate(model, seconds.float(), y, **options).certified
+    assert not robust.all() and not (certified & ~robust).any()
+    assert certified[seconds[:, 0] > start + 400].all()
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_large_offset(norm, dtype):
+    torch.manual_seed(0)
+    model, x = Wrap(nn.Linear(2, 2), lambda m, x: m(x - 1e6)), (2 * torch.randn(600, 2) + 1e6)
+    y, eps = model(x).argmax(1), 0.1 if norm == "linf" else 0.1415
+    robust = torch.stack([model(p.float()).argmax(1) == y for p in grid(x, 0.0999)]).all(0)
+    report = evaluate(model, x.to(dtype), y, threat={"name": norm, "eps": eps}, attacks=[])
+    assert not (report.certified & ~robust).any() and report.certified.sum() > 0.8 * robust.sum()
+
+
+def test_a_large_feature_that_cannot_change_costs_nothing():
+    layer = nn.Linear(2, 1)
+    model = centred(0, layer)
+    layer.weight.copy_(torch.tensor([[0.0, 1.0]])), layer.bias.zero_()
+    x = torch.stack([torch.full((20,), 1.7e9), torch.linspace(0.01, 0.2, 20) + 0.005], dim=1)
+    threat = {"name": "l2", "eps": 0.1, "scale": [0, 1]}
+    report = evaluate(model, x, torch.ones(20).long(), threat=threat, attacks=[])
+    assert report.certified.tolist() == (x[:, 1] > 0.1).tolist()
+
+
+def test_rounding_inside_the_model_that_whole_numbers_escape():
+    """Adding 2²² leaves steps of a half, so 1 − 0.8 comes out as 0."""
+    model = Wrap(None, lambda _, x: (x + 2**22) - 2**22)
+    x = torch.arange(1.0, 9.0)[:, None]
+    report = evaluate(
+        model, x, torch.ones(8).long(), threat={"name": "linf", "eps": 0.8}, attacks=[]
+    )
+    assert model(x - 0.8)[0] == 0 and not report.certified[0] and report.certified[3:].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("how", ["weights", "autocast"])
+def test_half_precision(how, dtype):
+    torch.manual_seed(0)
+    inner = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1)).requires_grad_(False)
+    x = 2 + torch.randn(400, 2)
+    inner[2].bias -= inner(x).mean()
+    model = (
+        inner.to(dtype)
+        if how == "weights"
+        else Wrap(inner, torch.autocast("cpu", dtype)(nn.Module.__call__))
+    )
+    entry = dtype if how == "weights" else torch.float32
+    y = model(x.to(entry))[:, 0] > 0
+    robust = torch.stack([(model(p.to(entry))[:, 0] > 0) == y for p in grid(x, 0.05, 7)]).all(0)
+    report = evaluate(model, x, y.long(), threat={"name": "linf", "eps": 0.05}, attacks=[])
+    assert not (report.certified & ~robust).any() and report.certified.sum() > 0.7 * robust.sum()
+
+
+def test_an_enclosing_autocast_changes_no_certificate():
+    torch.manual_seed(0)
+    model, x = Wrap(nn.Linear(4, 3), lambda m, x: m(x.relu())), torch.randn(200, 4)
+    options = {"y": model(x).argmax(1), "threat": {"name": "linf", "eps": 0.05}, "attacks": []}
+    plain = evaluate(model, x, **options).certified
+    with torch.autocast("cpu", torch.bfloat16):
+        assert plain.any() and torch.equal(evaluate(model, x, **options).certified, plain)
