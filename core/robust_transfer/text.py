@@ -8,7 +8,7 @@ from pathlib import Path
 
 import chardet
 
-from robust_transfer.errors import InputError
+from robust_transfer.errors import InputError, require
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -45,8 +45,10 @@ def read_text(path: Path, *, max_bytes: int) -> str:
 def decode(raw: bytes | bytearray, origin: str) -> str:
     """The text of a file's bytes. `origin` names the file in the error."""
     encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    problem = f"{origin} is not text in UTF-8, UTF-16 or Windows-1252, or it is cut short."
     try:
-        return raw.decode(encoding or "")
+        text = raw.decode(encoding or "")
     except (UnicodeDecodeError, LookupError) as error:
-        problem = "is not text in UTF-8, UTF-16 or Windows-1252, or it is cut short."
-        raise InputError(f"{origin} {problem}") from error
+        raise InputError(problem) from error
+    require("\0" not in text, problem)
+    return text

@@ -252,6 +252,7 @@ ALONE = {"task_column": None, "target_task": None}
         ("", {}, "is empty"),
         (" \n\n", {}, "is empty"),
         (bytes(range(256)), {}, "not text"),
+        (CLEAN.replace("yes", "yes\0", 1), {}, "not text"),
         (b"PK\3\4junk", {}, "cannot be read as Excel"),
         (b"PAR1junk", {}, "cannot be read as Parquet"),
         (AMBIGUOUS, ALONE, "row 2, column 'a': '1.234' could have a decimal mark"),

@@ -85,8 +85,9 @@ class Arrays(Labelled):
         inputs = Inputs(x.shape[1:], names, encoding=encoding)
         built = self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
         label_type = _LABEL_TYPES.get(columns["y"].dtype.kind, "text")
-        advice = "If you know each row's time or group, give the array data.time or data.group."
-        return replace(built, label_type=label_type, advice={"dependence": advice})
+        hint = "If you know each row's time or group, give the array data.time or data.group."
+        advice = {} if built.caveats else {"dependence": hint}
+        return replace(built, label_type=label_type, advice=advice)
 
     @staticmethod
     def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:

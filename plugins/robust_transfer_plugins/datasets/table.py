@@ -129,16 +129,19 @@ class Table(Dialect, Labelled):
         roles = {fold(getattr(self, key) or "") for key in _ROLES}
         others = [name for name in table.shared_headers() if fold(name) not in roles]
         caveats, cautions = table_dropping.doubts(table, len(tasks.test))
+        subjects: list[str] = []
         if hold_out and self.group_column is None:
-            caveats += table_subjects.shared_subjects(
+            subjects += table_subjects.shared_subjects(
                 table, others, found, plan, kept, self.categorical
             )
+        explained = subjects or tasks.caveats
+        advice = {} if explained else {"dependence": table_subjects.splitting_advice(table, others)}
         return replace(
             tasks,
             warnings=(*tasks.warnings, *warnings),
-            caveats=(*caveats, *tasks.caveats),
+            caveats=(*caveats, *subjects, *tasks.caveats),
             cautions=tuple(cautions),
-            advice={"dependence": table_subjects.splitting_advice(table, others)},
+            advice=advice,
             positions={use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()},
             filled_from_train=filled,
             label_type=table.label_type(self.label_column),
@@ -194,7 +197,7 @@ class Table(Dialect, Labelled):
     def _pages(self, notes: list[str], warnings: list[str]) -> dict[str, Page]:
         """Each sheet under the task that it stands for, or under "" if it is the only one."""
         decimal = table_cells.DECIMALS[self.decimal]
-        given = self.path if self.frame is None else self.frame
+        given: Any = self.path if self.frame is None else self.frame
         if not isinstance(given, Mapping):
             one = self.frame is not None or isinstance(given, DataFrame)
             given = {"": given} if one else task_files(given, notes, warnings)

@@ -45,19 +45,23 @@ def shared_subjects(
     target, test = np.concatenate(list(rows.values())), rows["test"]
     y = np.concatenate([part.y for part in plan.target.values()])
     likeness = _Likeness(features, target, y, plan.target["test"].classes is not None)
+    trained = np.concatenate([at for use, at in rows.items() if use != "test"])
     by_name = {feature.name: feature for feature in features}
-    for name in sorted(columns, key=lambda name: not _names_a_subject(name)):
+    hints = [name for name in columns if not _ID_WORDS.isdisjoint(_words(name))]
+    for name in dict.fromkeys([*filter(_names_a_subject, columns), *hints, *_outer(columns)]):
         named, feature = _names_a_subject(name), by_name.get(name)
-        hinted = named or not _ID_WORDS.isdisjoint(_words(name))
+        hinted = named or name in hints
         if hinted or feature is None:
             codes = _codes(table, name)
-        elif fold(name) in map(fold, declared) or (feature.values[target] % 1 > 0).any():
+        elif fold(name) in map(fold, declared) or (feature.values[target[:1000]] % 1 > 0).any():
             continue
         else:
             codes = np.where(feature.absent, np.nan, feature.values)
-        if len(np.unique(codes[target][~np.isnan(codes[target])])) < 3:
+        if len(np.unique(codes[target][~np.isnan(codes[target])])) < (
+            3 if hinted else _FEWEST_GROUPS
+        ):
             continue
-        seen, where = _in_target(codes[test], codes[np.setdiff1d(target, test)])
+        seen, where = _in_target(codes[test], codes[trained])
         if seen and (named or likeness.is_high(codes, name, hinted=hinted)):
             advice = (
                 f"Set data.group_column={name!r} to keep the rows of each on one side of the split."
@@ -82,9 +86,12 @@ def shared_subjects(
 
 def splitting_advice(table: Columns, columns: Sequence[str]) -> str:
     """What the table offers to split by, should its rows prove dependent."""
-    for name in columns:
+    for name in _outer(columns):
         sample = cells.as_text(table.pages[0].column(name, "data")[1][:200])
-        if cells.matching(sample, DATE).mean() > 0.5:
+        if (
+            cells.matching(sample, r"\d[-/. ].+[-/. ]\d").any()
+            and cells.matching(sample, DATE).mean() > 0.5
+        ):
             form = "" if cells.matching(sample, r"^\d{4}-").any() else " and data.time_format"
             return f"To test on later rows, set data.time_column={name!r}{form}."
     if time := next(filter(names_a_time, columns), None):
@@ -93,6 +100,11 @@ def splitting_advice(table: Columns, columns: Sequence[str]) -> str:
         "The table has no column of dates or subjects to split by, so the figures hold only for "
         "more rows from the same batches."
     )
+
+
+def _outer(columns: Sequence[str]) -> Sequence[str]:
+    """In a wide table, identifiers and dates stand near one of the ends."""
+    return [*columns[:25], *columns[25:][-5:]]
 
 
 def _words(name: str) -> list[str]:

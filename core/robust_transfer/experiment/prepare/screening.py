@@ -33,8 +33,9 @@ def screen(tasks: Tasks) -> Tasks:
     caveats = [*tasks.caveats, *(finding for finding, matters in copied if matters)]
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
     notes = [*tasks.notes, *(finding for finding, matters in copied if not matters)]
-    # A dataset that has caveats of its own, as for a split by time, knows better than a guess.
-    if not tasks.caveats:
+    # A dataset that has caveats of its own, as for a split by time, knows better than a guess,
+    # unless its advice shows that its split is still a random one.
+    if not tasks.caveats or "dependence" in tasks.advice:
         caveats += _dependence(tasks, target)
         if target.sorted_by_class and len(tasks.test.shape) == 1:
             notes.append(
