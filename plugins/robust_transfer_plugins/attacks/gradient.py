@@ -99,12 +99,17 @@ class NoAttack:
 class FGSM:
     """One full-length step along the gradient."""
 
+    random_start: bool = False
+    """Step from a random point, and a quarter further (Wong, Rice and Kolter, 2020)."""
+
     def supports(self, setting: AttackSetting) -> bool | str:
         return needs_projection(setting)
 
     def perturb(self, problem: AttackProblem) -> Tensor:
         threat, x = cast(Projectable, problem.threat), problem.x
-        return threat.project(x, x + threat.ascent(x, value_and_gradient(problem.loss, x)[1]))
+        start = problem.threat.sample(x, problem.generator) if self.random_start else x
+        step = threat.ascent(x, value_and_gradient(problem.loss, start)[1])
+        return threat.project(x, start + (1.25 * step if self.random_start else step))
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,17 @@ class Augmentation:
     """Mirror half of the images, left to right."""
     noise: float = 0
     """Gaussian noise, in each feature's standard deviation over the rows being trained on."""
+    crop: int = 0
+    """Pad each side of an image with this many black pixels, and crop it back at random."""
+    cutout: int = 0
+    """The side of a black square at a random place, which may overhang the image's edge."""
 
     def __post_init__(self) -> None:
         require(
             all(0 <= size < math.inf for size in (self.shift, self.rotate, self.noise)),
             "shift, rotate and noise must be finite and not negative.",
         )
+        require(min(self.crop, self.cutout) >= 0, "crop and cutout cannot be negative.")
 
     def applied(self, tasks: Sequence[Task], fixed: Collection[int]) -> tuple[Task, ...]:
         """The tasks with one augmenter between them, since they are trained in mixed batches."""
@@ -35,8 +40,9 @@ class Augmentation:
             return ()
         shape = tasks[0].shape
         require(
-            len(shape) == 3 or not (self.shift or self.rotate or self.flip),
-            f"data.augment: shift, rotate and flip need images, not inputs of shape {shape}.",
+            len(shape) == 3 or self == Augmentation(noise=self.noise),
+            "data.augment: crop, cutout, shift, rotate and flip need images, not inputs of "
+            f"shape {shape}.",
         )
         augmenter = Augmenter(self)
         if self.noise:
@@ -59,6 +65,10 @@ class Augmenter:
     def __call__(self, x: Tensor, generator: torch.Generator) -> Tensor:
         if self.settings.shift or self.settings.rotate or self.settings.flip:
             x = self._moved(x, generator)
+        if self.settings.crop:
+            x = _cropped(x, self.settings.crop, generator)
+        if self.settings.cutout:
+            x = _cut_out(x, self.settings.cutout, generator)
         if self.noise is None:
             return x
         deviation, low, high = (part.to(x) for part in self.noise)
@@ -79,3 +89,30 @@ class Augmenter:
         grid = functional.affine_grid(matrices, list(x.shape), align_corners=False)
         moved = functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
         return moved.clamp(x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True))
+
+
+def _black(x: Tensor) -> Tensor:
+    """Zero. For an image in other units than 0 to 1, the value in its range nearest to that."""
+    low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+    return torch.zeros_like(low).clamp(low, high) * ((low < 0) | (high > 1))
+
+
+def _cropped(x: Tensor, padding: int, generator: torch.Generator) -> Tensor:
+    black, size = _black(x), (2, len(x), 1)
+    draws = torch.randint(2 * padding + 1, size, generator=generator, device=generator.device)
+    for axis, offset in zip((2, 3), draws.to(x.device) - padding, strict=True):
+        source = (torch.arange(x.shape[axis], device=x.device) + offset)[:, None]
+        source = source.unsqueeze(5 - axis)
+        inside = source.clamp(0, x.shape[axis] - 1)
+        x = x.gather(axis, inside.expand_as(x)).where(inside == source, black)
+    return x
+
+
+def _cut_out(x: Tensor, side: int, generator: torch.Generator) -> Tensor:
+    """DeVries and Taylor (2017)."""
+    covered = []
+    for length in x.shape[2:]:
+        centre = torch.randint(length, (len(x), 1), generator=generator, device=generator.device)
+        place = torch.arange(length, device=x.device) - centre.to(x.device) + side // 2
+        covered.append((place >= 0) & (place < side))
+    return x.where(~(covered[0][:, None, :, None] & covered[1][:, None, None, :]), _black(x))

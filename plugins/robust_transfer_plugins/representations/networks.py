@@ -161,4 +161,46 @@ class ResNet(Network):
         return self._network(*layers, nn.Flatten(), *self._last(inputs * height * width))
 
 
-OFFERS = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}
+@dataclass(frozen=True, kw_only=True)
+class PreActResNet(Network):
+    """A pre-activation ResNet (He et al., 2016). By default, the ResNet-18 for 32×32 images."""
+
+    channels: tuple[int, ...] = (64, 128, 256, 512)
+    """The width of each group of blocks. All groups but the first halve the image."""
+    blocks: int = 2
+    """Residual blocks in each group."""
+    features: int | None = None
+    batch_norm: bool = True
+
+    def build(self, shape: tuple[int, ...]) -> nn.Module:
+        require(self.channels and self.blocks > 0, "channels and blocks cannot be empty or zero.")
+        layers, (colours, _, _) = _as_image(shape)
+        inputs = self.channels[0]
+        layers.append(self._plain_conv(colours, inputs, 1))
+        for group, outputs in enumerate(self.channels):
+            for block in range(self.blocks):
+                layers += self._block(inputs, outputs, 2 if group and not block else 1)
+                inputs = outputs
+        pooled = [*self._activation(inputs), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return self._network(*layers, *pooled, *self._last(inputs))
+
+    def _block(self, inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+        residual = [
+            self._plain_conv(inputs, outputs, stride),
+            *self._activation(outputs),
+            self._plain_conv(outputs, outputs, 1),
+        ]
+        if stride == 1:
+            return [Sum(nn.Sequential(), nn.Sequential(*self._activation(inputs), *residual))]
+        shortcut = nn.Sequential(self._plain_conv(inputs, outputs, stride, kernel=1))
+        return [*self._activation(inputs), Sum(shortcut, nn.Sequential(*residual))]
+
+    def _activation(self, channels: int) -> list[nn.Module]:
+        return [*([nn.BatchNorm2d(channels)] if self.batch_norm else []), nn.ReLU()]
+
+    def _plain_conv(self, inputs: int, outputs: int, stride: int, kernel: int = 3) -> nn.Module:
+        bias = not self.batch_norm
+        return self._started(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias))
+
+
+OFFERS = {"mlp": MLP, "cnn": CNN, "resnet": ResNet, "preact_resnet": PreActResNet}

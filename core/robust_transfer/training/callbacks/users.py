@@ -71,7 +71,7 @@ def check_callbacks(callbacks: Sequence[Any], has_validation_rows: bool) -> None
             "The classes of `lightning.pytorch` are different ones.",
         )
     known = [*TRAINING_FIGURES, *VALIDATION_FIGURES, "epoch", "step"]
-    others_may_log = any(not type(each).__module__.startswith(pl.__name__) for each in callbacks)
+    others_may_log = not all(_is_stock(type(each)) for each in callbacks)
     for each in callbacks:
         name, monitor = type(each).__name__, _monitored(each)
         if monitor and not (others_may_log or monitor.startswith("lr-")):
@@ -111,7 +111,8 @@ def as_new(callbacks: Sequence[Any]) -> Iterator[None]:
         vars(each).update(attributes)
         own = vars(each) if _extends_a_stock_callback(each) else {}
         kept = {name: copy.copy(v) if isinstance(v, dict) else v for name, v in own.items()}
-        before.append((copy.deepcopy(each.state_dict()), kept))
+        declared = {} if _is_stock(type(each).state_dict) else each.state_dict()
+        before.append((copy.deepcopy(declared), kept))
     try:
         yield
     finally:
@@ -128,5 +129,8 @@ def _monitored(callback: Any) -> str | None:
 
 
 def _extends_a_stock_callback(callback: Any) -> bool:
-    bases = type(callback).__mro__
-    return sum(base.__module__.startswith("pytorch_lightning.") for base in bases) > 1
+    return sum(map(_is_stock, type(callback).__mro__)) > 1
+
+
+def _is_stock(code: Any) -> bool:
+    return bool(code.__module__.startswith("pytorch_lightning."))
