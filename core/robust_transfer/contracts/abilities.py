@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts.attack import Attack, AttackProblem, AttackSetting
 from robust_transfer.contracts.certifier import Certifier
 from robust_transfer.contracts.data import Tasks
-from robust_transfer.contracts.threat import Ball, Threat
+from robust_transfer.contracts.threat import Threat
 
 
 @runtime_checkable
@@ -110,14 +110,6 @@ class AdvisingThreat(Protocol):
 class Described(Protocol):
     def describe(self) -> str:
         """What the threat allows, in a few words, for summaries and reports."""
-
-
-@runtime_checkable
-class InBall(Protocol):
-    """A threat whose changes lie in a norm ball, which tightens certificates and bounds."""
-
-    def ball(self, x: Tensor) -> Ball:
-        """A ball that holds every allowed change of inputs shaped like x."""
 
 
 @runtime_checkable
