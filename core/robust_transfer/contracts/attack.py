@@ -78,9 +78,7 @@ class AttackProblem:
 class Attack(Protocol):
     """A search of the threat's set for a high loss.
 
-    Optional: `supports(setting)` returns True, or else False or the reason why not;
-    `advice(setting)` returns warnings about the attack's own settings; `stages(setting)` returns
-    attacks for an evaluation to run in its place, each on the rows that are still undecided.
+    It may also be a `SelectiveAttack`, an `AdvisingAttack`, a `StagedAttack` or a `FittableAttack`.
     """
 
     def perturb(self, problem: AttackProblem) -> Tensor:
