@@ -86,7 +86,8 @@ def test_settings_replace_estimates_and_are_checked():
 
 def test_real_data_a_finite_threat_and_the_estimators_that_retrain():
     config = auto(data=DIGITS, threat="transformations", attack="auto", representation="mlp")
-    config["algorithm"] = {"name": "mtrl", "source": {"epochs": 20}, "target": {"epochs": 1}}
+    config["algorithm"] = {"name": "mtrl", "source": {"epochs": 20}, "solver": "gradient"}
+    config["algorithm"]["target"] = {"epochs": 1, "lam": 0.001}
     config["bounds"] = ["mtrl_theorem_3", "mtrl_theorem_4"]
     records = bounds_of(config)
     third = records["mtrl_theorem_3"]
