@@ -1,5 +1,6 @@
 """What the host makes of the parts that an algorithm hands over, and of a plugin's quantities."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +11,13 @@ from torch import nn
 from robust_transfer.bounds.quantities import Quantities
 from robust_transfer.bounds.records import evaluate_bounds
 from robust_transfer.conformance.scaffold import scaffold
-from robust_transfer.contracts import BoundValue, Quantity, Stage, Training
+from robust_transfer.contracts import BoundValue, ModelParts, Quantity, Stage, Training
 from robust_transfer.experiment.results.theory import bounds_of, evidence_of
 from robust_transfer.nn import Frozen
+from robust_transfer.nn.affine import linear_layer
+from robust_transfer.nn.parts import split_head
 from robust_transfer.registry import Entry, Owner
+from robust_transfer.solvers.heads import Penalty, Predictor, predictor_solver
 from robust_transfer_plugins.algorithms.arerm import ARERM
 from robust_transfer_plugins.algorithms.mtrl import MTRL, HeadTraining
 from small import learn, small
@@ -91,6 +95,52 @@ def test_features_count_as_fixed_only_when_the_host_can_confirm_it(algorithm, gu
     )
     assert records["rerm_stability"]["theoretical"] > 0
     assert records["rerm_stability"]["guaranteed"] == guaranteed
+
+
+class Centred(MTRL):
+    """A-RERM on MTRL's features, with its penalty centred on the mean of the sources' heads."""
+
+    claims = (*MTRL.claims, *ARERM().claims)
+
+    def centre(self, transferred):
+        return torch.stack(super().source_parts(transferred).heads).mean(dim=0)
+
+    def adapt(self, transferred, target_train, fit):
+        body = Frozen(copy.deepcopy(transferred.body))
+        predictor = Predictor.centred(body, self.centre(transferred), target_train.shape)
+        solver = predictor_solver(predictor, target_train, Training(), fit.setup)
+        solution = solver.fit("target", Penalty(0.5, (1.0,)), fit)
+        fit.record({"hypothesis": "linear", "lam": 0.5, "gap": solution.suboptimality})
+        fit.record({"lam_chosen_by": "fixed", "beta_chosen_by": "fixed"})
+        fit.record({"auxiliary_loss": solver.auxiliary_loss((1.0,))})
+        return solution.model
+
+    def source_parts(self, transferred):
+        centre = self.centre(transferred)
+        pooled = nn.Sequential(transferred.body, linear_layer(centre[:, :-1], centre[:, -1]))
+        return replace(super().source_parts(transferred), auxiliary=(pooled,))
+
+    def model_parts(self, transferred, model, facts):
+        whole, centre = split_head(model), self.centre(transferred)
+        weights = whole.weights - centre
+        return ModelParts(whole.features, weights, (1.0,), centre, None, Training(), facts["gap"])
+
+
+def test_an_algorithm_that_both_papers_are_about_gets_the_bounds_of_both():
+    config = small(bounds=["auto"], threat={"domain": [-3, 3]}, evaluation={"attacks": ["fgsm"]})
+    learner, model = learn(config | {"algorithm": Centred(**BRIEF)})
+    found, warnings = bounds_of(learner, model)
+    records = {record["name"]: record for record in found}
+    assert not warnings and set(MTRL.claims) < records.keys()
+    assert all(record["theoretical"] is not None for record in found)
+    assert all(records[name]["guaranteed"] for name in ("rerm_stability", "htl_theorem_a1"))
+
+    # The first paper speaks of the whole head, and the second of its distance from the centre.
+    head = torch.cat([model[-1].weight[0], model[-1].bias]).detach()
+    centre = learner.transferred.all_heads()[0].matrix().detach().mean(dim=0)[0]
+    whole = records["mtrl_theorem_8"]["inputs"]["target/head_norm"]["value"]
+    assert whole == pytest.approx(float(head.norm()))
+    assert records["htl_lemma_a3"]["empirical"] == pytest.approx(float((head - centre).norm()))
 
 
 def test_the_scaffolded_algorithm_is_told_the_true_reason_for_each_theorem_that_it_lacks():

@@ -15,9 +15,10 @@ DOCS = ROOT / "docs"
 GUIDES = {f"{hook.removeprefix('register_')}.md": kind for kind, hook in KINDS.items()}
 
 
-@pytest.mark.parametrize("guide", sorted(DOCS.glob("plugins/*.md")), ids=lambda guide: guide.stem)
+@pytest.mark.parametrize("guide", GUIDES)
 def test_the_guide_s_example_passes_its_check_and_fits_its_command(guide):
-    kind, text = GUIDES[guide.name], guide.read_text(encoding="utf-8")
+    assert f"](plugins/{guide})" in (DOCS / "plugins.md").read_text(encoding="utf-8")
+    kind, text = GUIDES[guide], (DOCS / "plugins" / guide).read_text(encoding="utf-8")
     command = re.search(r"^robust-transfer run (.*--plugin .*)$", text.replace("\\\n", ""), re.M)
     config, *words = shlex.split(command[1], comments=True)
     at = words.index("--plugin")

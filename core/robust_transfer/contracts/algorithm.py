@@ -273,12 +273,7 @@ class Fit(Protocol):
 class Algorithm(Protocol):
     """A transfer algorithm. It has no training loop: it describes stages and calls `fit`.
 
-    Optional: `baselines(sources, setup)` returns default baselines as labelled config overrides;
-    `check(sources, target_train, setup)` raises InputError before anything trains;
-    `uses_auxiliary`, true if it reads `setup.auxiliary`; `defaults(target_train, threat, models)`
-    returns the top-level settings, such as `representation`, that it prefers to the usual ones;
-    `rank(transferred, sources, target_train, fit)` returns a `Ranked` for each source task, best
-    first, or for each auxiliary model if it uses those.
+    Its optional abilities are the protocols in `algorithm_abilities.py` and `parts.py`.
     """
 
     def pretrain(self, sources: Sequence[Task], fit: Fit) -> Any:
