@@ -72,8 +72,9 @@ def confirmed_l1_ratio(regularizer: Regularizer, size: int) -> float | None:
     """Its declared `l1_ratio`, if `value` is that elastic net on vectors of this size."""
     if not (isinstance(regularizer, ElasticNetPenalty) and 0 <= regularizer.l1_ratio <= 1):
         return None
-    ratio, scales = regularizer.l1_ratio, torch.logspace(-4, 8, 25, dtype=torch.float64)
-    weights = scales[:, None] * torch.arange(1, 25 * size + 1).view(25, size).sin()
+    ratio, count = regularizer.l1_ratio, max(3, min(25, 2**21 // max(size, 1)))
+    scales = torch.logspace(-4, 8, count, dtype=torch.float64)
+    weights = scales[:, None] * torch.arange(1, count * size + 1).view(count, size).sin()
     expected = ((1 - ratio) * weights.square() + ratio * weights.abs()).sum(dim=1)
     return ratio if _same(regularizer.value(weights), expected) else None
 
