@@ -1,0 +1,109 @@
+"""Transfer between tasks that share their labels, on a table.
+
+It joins the two papers. One robust predictor is learnt from all sources, as in MTRL but with heads
+that differ only by small offsets. The target's head on its features is then fitted by A-RERM,
+under a penalty that is centred on the pooled head.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from robust_transfer.contracts import (
+    Auxiliary,
+    Fit,
+    Head,
+    Setup,
+    Situation,
+    SolverStage,
+    Task,
+    Threat,
+)
+from robust_transfer.errors import require
+from robust_transfer_plugins.algorithms.pooling.labels import relabelled_head, share_labels
+from robust_transfer_plugins.algorithms.pooling.network import assembled, refusal
+from robust_transfer_plugins.algorithms.pooling.penalties import corrected_head
+from robust_transfer_plugins.algorithms.pooling.pretrained import Pretrained, pretrained
+
+_UNUSED_KEYS = frozenset({"representation", "head", "regularizer", "attack"})
+
+
+@dataclass(frozen=True)
+class Weighting:
+    class_weight: Literal["none", "balanced"] = "none"
+    """`balanced` gives every class the same weight, in the sources too."""
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Learn one robust predictor from all sources, and correct it on the target."""
+
+    width: int = 32
+    """Hidden units in each of the three networks. 0 leaves the networks out."""
+    steps: int = 500
+    """The most gradient steps on the sources. Small tables take fewer."""
+    episodes: int = 16
+    """How many times a held-out source plays the target, to weigh the penalties."""
+    target: Weighting = field(default_factory=Weighting)
+
+    def __post_init__(self) -> None:
+        require(min(self.width, self.episodes) >= 0, "width and episodes cannot be negative.")
+        require(self.steps > 0, "steps must be positive.")
+
+    @classmethod
+    def default_priority(cls, situation: Situation) -> float | None:
+        plain = not situation.auxiliary and not situation.given & _UNUSED_KEYS
+        shared = share_labels(situation.sources, situation.target_train)
+        return 20 if situation.is_table and plain and shared else None
+
+    def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
+        return {"representation": "identity"}
+
+    def check(self, sources: Sequence[Task], target_train: Task, setup: Setup) -> None:
+        reason = refusal([target_train, *sources], setup)
+        require(not reason, f"This algorithm {reason}. Use algorithm=mtrl.")
+        require(
+            not sources or share_labels(sources, target_train),
+            "This algorithm needs sources that have the target's labels. Use algorithm=mtrl.",
+        )
+        with torch.random.fork_rng(devices=[]):
+            body = setup.representation.build(target_train.shape)
+        require(
+            not list(body.parameters()) and setup.head == Head(),
+            "This algorithm builds its own features and head. Leave out `representation` and "
+            "`head`, or use algorithm=mtrl.",
+        )
+
+    def pretrain(self, sources: Sequence[Task], fit: Fit) -> Pretrained | None:
+        return self._pooled(sources, fit) if sources else None
+
+    def _pooled(self, tasks: Sequence[Task], fit: Fit) -> Pretrained:
+        return pretrained(tasks, self.width, self.steps, self.target.class_weight, fit)
+
+    def adapt(self, transferred: Pretrained | None, target_train: Task, fit: Fit) -> nn.Module:
+        """With no sources the target takes their place, and needs no correction."""
+        source = transferred or self._pooled([target_train], fit.at("alone"))
+        pooled = relabelled_head(source.head, source.classes, target_train.classes)
+        model = assembled(
+            source.ramp_layers(), source.hidden.joined(), source.in_label_units(pooled)
+        )
+        fit.record({"model_shares": source.shares})
+        if transferred is None:
+            return model
+
+        def correct() -> tuple[float, bool]:
+            head, loss = corrected_head(source, pooled, target_train, self.episodes, fit)
+            fitted = assembled(
+                source.ramp_layers(), source.hidden.joined(), source.in_label_units(head)
+            )
+            model.load_state_dict(fitted.state_dict())
+            return loss, True
+
+        fit(SolverStage("target", model, [target_train], correct, 1))
+        return model
+
+
+OFFERS = {"pooled": Pooled}
