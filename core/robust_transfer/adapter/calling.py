@@ -60,7 +60,8 @@ class Adapted(nn.Module):
     def watched(self, x: Tensor) -> tuple[Tensor, Origin | None]:
         """The model's own outputs for one padded batch, and how it made them, if that is seen."""
         # TorchScript's optimiser would fuse the last operation with others.
-        with torch.jit.optimized_execution(False), LastOperation() as watcher:
+        unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+        with unfused, LastOperation() as watcher:
             outputs = self._call(x)
         return outputs, watcher.origin_of(outputs, len(outputs))
 
@@ -96,7 +97,7 @@ def without_checkpoints() -> Iterator[list[Any]]:
         return function(*arguments)
 
     own = vars(CheckpointFunction).get("apply")
-    CheckpointFunction.apply = call  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = call  # type: ignore[method-assign]
     try:
         yield called
     finally:

@@ -78,7 +78,7 @@ def as_layer(pipeline: Pipeline, rows: Array) -> nn.Linear:
 
     numeric = [column for column in pipeline.columns if column.is_continuous]
     if not (agrees(rows) and agrees(_moved(rows, spread, numeric))):
-        finite = np.isfinite(weight).all(axis=1)
+        finite = np.isfinite(weight.sum(axis=1))
         weight, bias = np.nan_to_num(weight), np.nan_to_num(bias)
         bent = (
             column
