@@ -43,7 +43,8 @@ def suits_a_bank(body: nn.Module, task: Task, training: Training, setup: Setup) 
         return False
     with torch.no_grad():
         features = body(task.inputs(slice(1)).clone()).numel()
-    size = max(task.x.numel(), len(task) * SLOTS * max(features, task.outputs))
+    # Outputs weigh more than features: every fold has its own, and their gradient keeps copies.
+    size = max(task.x.numel(), len(task) * SLOTS * max(features, 8 * task.outputs))
     l1_ratio = confirmed_l1_ratio(setup.regularizer, task.outputs * (features + 1))
     return l1_ratio == 0 and size <= 2 * MOST_VALUES
 
