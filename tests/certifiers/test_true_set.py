@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from awkward import Wrap, grid
-from robust_transfer import evaluate
+from robust_transfer import evaluate, run
 from robust_transfer.nn import Normalize
 
 
@@ -89,3 +89,19 @@ def test_an_enclosing_autocast_changes_no_certificate():
     plain = evaluate(model, x, **options).certified
     with torch.autocast("cpu", torch.bfloat16):
         assert plain.any() and torch.equal(evaluate(model, x, **options).certified, plain)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_a_theorem_about_real_numbers_is_withheld_when_inputs_are_coarse(offset, store):
+    x = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
+    config = {
+        "data": {"name": "arrays", "x": x + offset, "y": (x[:, 0] > 0).long()},
+        "threat": {"name": "linf", "eps": 0.1},
+        "representation": {"name": "identity", "normalize": True},
+        "algorithm": {"name": "scratch", "target": {"lam": 0.01}},
+        "evaluation": {"attacks": ["fgsm"]},
+        "baselines": {},
+        "bounds": ["margin"],
+    }
+    (bound,) = run(config, [store]).bounds
+    assert ("widens the threat" in str(bound)) == bool(offset), bound

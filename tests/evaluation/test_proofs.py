@@ -110,6 +110,14 @@ def test_a_custom_forward_is_certified_like_its_layers(certifier, after):
     assert torch.equal(report(Custom(model, after), certifier).certified, plain.certified)
 
 
+def test_every_certifier_in_a_list_gets_the_graph():
+    model, options = network(), {"threat": LINF, "attacks": [], "certifiers": ["interval", "crown"]}
+    plain, custom = (
+        evaluate(m, X, labels(model), **options) for m in (model, Custom(model, nn.LogSoftmax(1)))
+    )
+    assert plain.certified.any() and torch.equal(custom.certified, plain.certified)
+
+
 def test_a_graph_that_differs_from_the_model_under_attack_stops_the_evaluation():
     model = Custom(network(), nn.Identity())
 

@@ -82,7 +82,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
     needed = (slack + share * margin.abs()).where(right, -torch.inf)
     certified = torch.zeros_like(right)
     for position, (name, stage) in enumerate(certifiers):
-        model = exact if stage.graph is graph else in_double(subject.model)
+        model = exact if graph is None or stage.graph is not None else in_double(subject.model)
         own = stage.certifier
         cheap = position == 0 or (isinstance(own, CheapCertifier) and own.every_row)
         wanted = right & ~certified | (cheap and scoring.loss is not None)

@@ -11,8 +11,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Ball, Enclosed, InBall, Supported, Threat
+from robust_transfer.contracts import Ball, Enclosed, Supported, Threat
 from robust_transfer.evaluation.subject import Subject, outputs_of
+from robust_transfer.nn.rounding import rounding_growth, rounding_reach
 from robust_transfer.nn.tracing import without_global_hooks
 from robust_transfer.randomness import stream
 
@@ -36,15 +37,9 @@ def with_rounding(threat: Threat, x: Tensor, dtype: torch.dtype) -> Threat:
     """
     if not isinstance(threat, Enclosed | Supported):
         return threat  # `observed_rounding` measures its inputs' rounding as well
-    rounded = RoundedThreat(threat, dtype)
-    if isinstance(threat, Enclosed):
-        lower, upper = threat.enclosure(x)
-        growth = (rounded.reach(x) / ((upper - lower) / 2)).nan_to_num(0.0, math.inf)
-        ball = threat.ball(x) if isinstance(threat, InBall) else None
-        norm = max(ball.norm, 1) if ball else math.inf
-        if torch.linalg.vector_norm(growth.flatten(1), norm, dim=1).max() <= ROUNDING:
-            return cast(Threat, threat)
-    return cast(Threat, rounded)
+    if isinstance(threat, Enclosed) and rounding_growth(threat, x, dtype) <= ROUNDING:
+        return cast(Threat, threat)
+    return cast(Threat, RoundedThreat(threat, dtype))
 
 
 class RoundedThreat:
@@ -76,19 +71,7 @@ class RoundedThreat:
         return self.__reduce__()
 
     def reach(self, x: Tensor) -> Tensor:
-        """How far rounding can carry each feature out of the set.
-
-        The row itself may have been rounded by half a step of the type, and the changed row is
-        rounded by another half. A feature that cannot change is always rounded the same way.
-        """
-        if isinstance(self._threat, Enclosed):
-            lower, upper = self._threat.enclosure(x)
-        else:
-            lower, upper = -x.abs(), x.abs()
-        limits = torch.finfo(self._dtype)
-        size = lower.abs().maximum(upper.abs()).clamp_min(limits.tiny)
-        step: Tensor = limits.eps * size.log2().floor().exp2()
-        return step.where(upper > lower, (x - x.to(self._dtype)).abs())
+        return rounding_reach(self._threat, x, self._dtype)
 
     def _enclosure(self, x: Tensor) -> tuple[Tensor, Tensor]:
         (lower, upper), reach = self._threat.enclosure(x), self.reach(x)

@@ -20,6 +20,7 @@ from robust_transfer.contracts import Quantity, RunView, Unavailable
 from robust_transfer.nn import is_affine
 from robust_transfer.nn.enclosed_rows import BallImage, affine_weights
 from robust_transfer.nn.gaussian_prior import source_heads
+from robust_transfer.nn.rounding import require_fine_inputs
 from robust_transfer.theory.linear_complexity import margin_bound, robust_linear_complexity
 from robust_transfer_plugins.quantities.anatomy import BATCH_ROWS
 from robust_transfer_plugins.quantities.table import Provider, Table
@@ -98,6 +99,7 @@ def _candidates(run: RunView) -> Iterator[dict[str, float]]:
         ball = BallImage.through(body, train.shape, run.outline.setup.threat)
     if ball is None:
         raise Unavailable("it needs two classes, a linear model and a threat within a norm ball")
+    require_fine_inputs(run.outline.setup.threat, train)
     exact = copy.deepcopy(body).double().eval()
     outputs, squares = [], 0.0
     for rows in torch.arange(len(train)).split(BATCH_ROWS):

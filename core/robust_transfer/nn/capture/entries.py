@@ -6,6 +6,7 @@ numbers. So reshaping, indexing, joining and writing in place need no rules of t
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -92,13 +93,13 @@ class Entries:
 
     def problem(self, *tensors: Tensor) -> UnknownLayer | None:
         """The gravest reason why these tensors cannot be read."""
-        origins = [self._origins[i] for t in tensors for i in self._used(self._which(t))]
+        origins = [origin for tensor in tensors for origin in self._origins_of(tensor)]
         problems = [origin for origin in origins if isinstance(origin, UnknownLayer)]
         return max(problems, key=lambda p: isinstance(p, Unconfirmed), default=None)
 
     def is_input(self, tensor: Tensor) -> bool:
         """Whether some entries are the input's, with no arithmetic done on them."""
-        origins = (self._origins[i] for i in self._used(self._which(tensor)))
+        origins = self._origins_of(tensor)
         return any(isinstance(origin, Value) and not origin.layers for origin in origins)
 
     def read(self, tensor: Tensor, axis: int | None = None) -> Value:
@@ -106,6 +107,8 @@ class Entries:
         if problem := self.problem(tensor):
             raise problem
         tensor = torch.atleast_1d(tensor)
+        if not axis and (whole := self._whole(tensor)):  # the usual case, which is quicker
+            return replace(whole.reshaped(self.row_shape(tensor.shape, 0)), axis=0)
         which, starts = self._which(tensor), torch.tensor(self._starts, device=tensor.device)
         offset, varying = self.numbers(tensor).long() - starts[which], which >= 0
         width = (starts.diff() // self.rows).clamp_min(1)[which]
@@ -152,6 +155,24 @@ class Entries:
         self._origins.append(origin)
         self._starts.append(self._starts[-1] + count)
         return self._starts[-2]
+
+    def _origins_of(self, tensor: Tensor) -> list[Value | UnknownLayer]:
+        ends = self.numbers(tensor).aminmax() if tensor.numel() else ()
+        found = {bisect_right(self._starts, float(end)) - 1 for end in ends}
+        used = found - {-1} if len(found) < 2 else self._used(self._which(tensor))
+        return [self._origins[index] for index in used]
+
+    def _whole(self, tensor: Tensor) -> Value | None:
+        """The origin, if the tensor is all of one, in order and with the rows first."""
+        numbers = self.numbers(tensor).flatten()
+        index = bisect_right(self._starts, float(numbers[0])) - 1
+        if index < 0 or len(tensor) % self.rows:
+            return None
+        origin, own = (
+            self._origins[index],
+            torch.arange(*self._starts[index : index + 2]).to(numbers),
+        )
+        return origin if isinstance(origin, Value) and torch.equal(numbers, own) else None
 
     def _which(self, tensor: Tensor) -> Tensor:
         """Each entry's origin, or −1 for a constant."""

@@ -8,6 +8,7 @@ calls, which no number of trial calls could.
 import dis
 import gc
 import logging
+import random
 import re
 import warnings
 import zlib
@@ -48,7 +49,7 @@ class State:
             if name in scope
         ]
         waiting += [
-            ((_GENERATOR,), np.random.get_state()),
+            ((_GENERATOR,), (np.random.get_state(), hash(random.getstate()))),
             (("hooks",), global_hooks()),
             ((), model),
         ]
@@ -75,7 +76,7 @@ class State:
         )
         changed = [*paths, *(p for p, v in self.values.items() if earlier.values.get(p, v) != v)]
         if any(_GENERATOR in path for path in changed):
-            raise Unconfirmed(f"{RANDOM} (it draws random numbers from NumPy)")
+            raise Unconfirmed(f"{RANDOM} (it advances a random generator)")
         if changed:
             raise Unconfirmed(f"it keeps state between calls, in {_name(min(changed))}")
         memory = set(map(id, written))

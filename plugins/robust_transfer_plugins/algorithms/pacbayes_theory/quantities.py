@@ -13,6 +13,7 @@ from robust_transfer.contracts import Enclosed, Quantity, RunView, Unavailable
 from robust_transfer.nn import chain, unknown_layers
 from robust_transfer.nn.enclosed_rows import EnclosedRows, head_weights
 from robust_transfer.nn.gaussian_prior import DRAWS, SCALES, THRESHOLDS, GaussianPrior
+from robust_transfer.nn.rounding import require_fine_inputs
 from robust_transfer.randomness import stream
 from robust_transfer.theory.pacbayes import deterministic_error_bound
 from robust_transfer_plugins.quantities.table import Provider, Table
@@ -64,6 +65,7 @@ def _mean_head(run: RunView) -> dict[str, Quantity]:
         raise Unavailable("the representation's features cannot be enclosed under this threat")
     if not len(setting.fresh):
         raise Unavailable("every training row also occurs in the sources or the prior's rows")
+    require_fine_inputs(threat, run.train)
     prior, delta = setting.prior, run.outline.delta
     rows = EnclosedRows.of(setting.body, run.train.select(setting.fresh), threat)
     deviation = rows.deviations(prior.covariance)[1]
