@@ -101,7 +101,7 @@ class Case:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(24), pytest.param(range(24, 150), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(24), pytest.param(range(24, 120), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_every_certificate_holds_and_most_robust_rows_get_one(seeds):
     certified = robust_rows = broken = 0

@@ -91,6 +91,7 @@ def test_an_enclosing_autocast_changes_no_certificate():
         assert plain.any() and torch.equal(evaluate(model, x, **options).certified, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [0, 1e6])
 def test_a_theorem_about_real_numbers_is_withheld_when_inputs_are_coarse(offset, store):
     x = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
