@@ -86,8 +86,9 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
         losses["clean"] = search.loss.clone()
     if known is not None:
         search.adopt(known)
+    worst = scoring.worst_losses(proofs.lower) if proofs else None
     if scoring.loss is not None:
-        search.raise_losses(plan.attacks)
+        search.raise_losses(plan.attacks, worst)
     if scoring.has_errors and plan.seek_errors:
         search.find_errors(plan.attacks, certified)
     if scoring.loss is not None and plan.attacks:
@@ -96,7 +97,6 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     if proofs:
         audit(subject, proofs, search.adversarial)
         certified = certified & ~search.broken & scoring.has_errors
-        worst = scoring.worst_losses(proofs.lower)
         if worst is not None and worst.isfinite().all():
             losses["certified"] = worst.maximum(search.loss.double())  # equal but for rounding
 

@@ -83,13 +83,19 @@ class Search:
             point[refused] = x[refused]
             self._judge(rows, x, point, y)
 
-    def raise_losses(self, attacks: Sequence[Attack]) -> None:
-        """Maximise the loss on every row."""
+    def raise_losses(self, attacks: Sequence[Attack], ceiling: Tensor | None = None) -> None:
+        """Maximise the loss on every row.
+
+        A cascade leaves a batch once it is within 0.5% of `ceiling`, the rows' certified loss.
+        """
         turns = self._turns(attacks, seeks_errors=False)
         for rows, x, y in self.subject.batches(torch.arange(len(self.margin))):
             highest = x.clone()
             for turn in turns:
                 before = self.loss[rows]
+                near = ceiling is not None and before.sum() >= 0.995 * ceiling[rows].sum()
+                if near and turn.in_cascade and turn is not turns[0]:
+                    continue
                 found = self._attack(turn, self.subject.scoring, rows, x, y, highest.clone())
                 higher = (self.loss[rows] > before).to(x.device)
                 highest[higher] = found[higher]

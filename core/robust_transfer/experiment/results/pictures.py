@@ -26,25 +26,25 @@ def draw_examples(path: Path, task: Task, report: Report, threat: str) -> None:
     # Fixed margins and no shared axes: an automatic layout costs more than a small evaluation.
     margins = {"left": 0.9 / width, "right": 0.99, "bottom": 0.02, "top": 0.84}
     spacing = {**margins, "wspace": 0.08, "hspace": 0.15}
-    grid = figure.subplots(3, len(rows), squeeze=False, gridspec_kw=spacing)
+    grid = figure.subplots(3, len(rows) if is_image else 1, squeeze=False, gridspec_kw=spacing)
     change = attacked - clean
     span, reach = (
         (float(min(clean.min(), attacked.min())), float(max(clean.max(), attacked.max()))),
         float(change.abs().max()) or 1.0,
     )
+    parts = {
+        "clean": (clean, span),
+        "attacked": (attacked, span),
+        "change": (change, (-reach, reach)),
+    }
+    for line, (name, (values, limits)) in zip(grid, parts.items(), strict=True):
+        (_images if is_image else _bars)(list(line), values, limits, signed=values is change)
+        line[0].set(xticks=[], frame_on=False, ylabel=name)
     for column, row in enumerate(rows.tolist()):
-        for axes, values, limits in zip(
-            grid[:, column], (clean, attacked, change), (span, span, (-reach, reach)), strict=True
-        ):
-            _show(axes, values[column], limits, is_image, signed=values is change)
-            if column:
-                axes.set_axis_off()
         label = task.classes[int(task.y[row])] if task.classes else f"{task.y[row]:.3g}"
-        grid[0, column].set_title(
-            f"{label[:14]}\n{_outcome(report, row)}", fontsize=9, parse_math=False
-        )
-    for axes, name in zip(grid[:, 0], ("clean", "attacked", "change"), strict=True):
-        axes.set_ylabel(name)
+        middle = margins["left"] + (margins["right"] - margins["left"]) * (column + 0.5) / len(rows)
+        title = f"{label[:14]}\n{_outcome(report, row)}"
+        figure.text(middle, 0.85, title, ha="center", va="bottom", fontsize=9, parse_math=False)
     figure.savefig(path, dpi=90)
 
 
@@ -56,17 +56,21 @@ def _outcome(report: Report, row: int) -> str:
     return "certified" if report.certified[row] else "not broken"
 
 
-def _show(
-    axes: Axes, values: Tensor, limits: tuple[float, float], is_image: bool, signed: bool
-) -> None:
-    axes.set_xticks([])
-    axes.set_frame_on(False)
-    if not is_image:
-        flat = values.flatten()[:200]
-        axes.vlines(range(len(flat)), 0, flat.tolist(), color="tab:red" if signed else "tab:blue")
-        axes.set_ylim(min(limits[0], 0), max(limits[1], 0) or 1)
-        return
-    axes.set_yticks([])
-    scaled = ((values - limits[0]) / (limits[1] - limits[0] or 1)).clamp(0, 1)
-    pixels = scaled.permute(1, 2, 0).squeeze(2) if scaled.ndim == 3 else scaled
-    axes.imshow(pixels.numpy(), cmap="coolwarm" if signed else "gray", vmin=0, vmax=1)
+def _bars(line: list[Axes], values: Tensor, limits: tuple[float, float], signed: bool) -> None:
+    """All rows side by side on one pair of axes, since axes are slow to make."""
+    (axes,), flat = line, values.flatten(1)[:, :200]
+    places = torch.arange(len(flat))[:, None] + torch.linspace(0.08, 0.92, flat.shape[1] + 2)[1:-1]
+    colour = "tab:red" if signed else "tab:blue"
+    axes.vlines(places.flatten().numpy(), 0, flat.flatten().numpy(), color=colour)
+    axes.set(xlim=(0, len(flat)), ylim=(min(limits[0], 0), max(limits[1], 0) or 1))
+    axes.locator_params(axis="y", nbins=3)
+
+
+def _images(line: list[Axes], values: Tensor, limits: tuple[float, float], signed: bool) -> None:
+    for axes, image in zip(line, values, strict=True):
+        scaled = ((image - limits[0]) / (limits[1] - limits[0] or 1)).clamp(0, 1)
+        pixels = scaled.permute(1, 2, 0).squeeze(2) if scaled.ndim == 3 else scaled
+        axes.imshow(pixels.numpy(), cmap="coolwarm" if signed else "gray", vmin=0, vmax=1)
+        if axes is not line[0]:
+            axes.set_axis_off()
+    line[0].set_yticks([])
