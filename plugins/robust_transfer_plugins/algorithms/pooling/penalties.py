@@ -13,8 +13,8 @@ from robust_transfer_plugins.algorithms.pooling.network import Hidden, Rows
 from robust_transfer_plugins.algorithms.pooling.pretrained import Pretrained
 
 _LABELS, _TEST_ROWS = 60, 120
-_ROWS_A_SOURCE, _MOST_SOURCES = 15, 10
-"""Each source after the first counts as much as this many of the target's own held-out rows."""
+_MOST_TRUST = 150
+"""The sources count for at most this many held-out rows, so that a target can overrule them."""
 _WORK = 60_000
 """The most weights that are fitted at once for each penalty. Wide tables get fewer episodes."""
 
@@ -30,7 +30,9 @@ def corrected_head(
     folds = deal_folds(task, 5 if affordable > 1 else 2, generator)
     heads, own_loss = _target_fits(rows, folds, hidden, pooled, corrector, generator)
     evidence = len(task) * own_loss if len(task) > 2 else torch.zeros(len(heads))
-    trust = _ROWS_A_SOURCE * min(pool.tasks - 1, _MOST_SOURCES)
+    # One source alone says nothing of how tasks differ, and a small one says little.
+    rows_a_source = float(pool.task.bincount().clamp(max=_TEST_ROWS).float().mean())
+    trust = min((pool.tasks - 1) ** 0.5 * rows_a_source / 1.5, _MOST_TRUST)
     episodes = min(episodes, 2 * affordable) if trust else 0
     theirs = _source_losses(source, len(task), episodes, generator)
     if theirs is not None:
