@@ -65,6 +65,9 @@ class Checks(Mapping[str, Condition]):
         repeats = learnt and repeated_rows(evidence.train, evidence.sources).any()
         return "assumed" if repeats else "met"
 
+    def _linear(self) -> Condition:
+        return "met" if is_affine(self._evidence.model) else "violated"
+
     def _threat_fixed(self) -> Condition:
         return "met" if threat_is_fixed(self._evidence) else "violated"
 
@@ -78,6 +81,7 @@ class Checks(Mapping[str, Condition]):
         "h minimises the robust loss plus the penalty": _minimiser,
         "sources of the target's kind": _sources_alike,
         "no training row among the auxiliary models' sources": _unseen_by_sources,
+        "a linear model": _linear,
         "a threat fixed in advance": _threat_fixed,
         "a representation that stays frozen on the target": _features_fixed,
     }

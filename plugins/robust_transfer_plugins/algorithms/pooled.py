@@ -5,7 +5,7 @@ that differ only by small offsets. The target's head on its features is then fit
 under a penalty that is centred on the pooled head.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -16,15 +16,18 @@ from robust_transfer.contracts import (
     Auxiliary,
     Fit,
     Head,
+    ModelParts,
     Setup,
     Situation,
     SolverStage,
+    SourceParts,
     Task,
     Threat,
 )
 from robust_transfer.errors import require
 from robust_transfer_plugins.algorithms.pooling.labels import relabelled_head, share_labels
 from robust_transfer_plugins.algorithms.pooling.network import assembled, refusal
+from robust_transfer_plugins.algorithms.pooling.parts import assembled_parts, pretrained_parts
 from robust_transfer_plugins.algorithms.pooling.penalties import corrected_head
 from robust_transfer_plugins.algorithms.pooling.pretrained import Pretrained, pretrained
 
@@ -48,6 +51,11 @@ class Pooled:
     episodes: int = 16
     """How many times a held-out source plays the target, to weigh the penalties."""
     target: Weighting = field(default_factory=Weighting)
+
+    example_config = {"representation": "identity"}  # noqa: RUF012 (never changed)
+    claims = tuple(f"mtrl_theorem_{number}" for number in (3, 6, 7, 8))
+    """The results about classes of models. The others need an exact minimiser of one fixed
+    objective, whereas this algorithm averages fits whose penalties are scaled on the rows."""
 
     def __post_init__(self) -> None:
         require(min(self.width, self.episodes) >= 0, "width and episodes cannot be negative.")
@@ -104,6 +112,14 @@ class Pooled:
 
         fit(SolverStage("target", model, [target_train], correct, 1))
         return model
+
+    def source_parts(self, transferred: Pretrained | None) -> SourceParts:
+        return SourceParts() if transferred is None else pretrained_parts(transferred)
+
+    def model_parts(
+        self, transferred: Pretrained | None, model: nn.Module, facts: Mapping[str, Any]
+    ) -> ModelParts:
+        return assembled_parts(model)
 
 
 OFFERS = {"pooled": Pooled}

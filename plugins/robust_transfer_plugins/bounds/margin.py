@@ -17,11 +17,6 @@ _ARGUMENTS = {
 }
 
 
-def _has_linear_features(run: RunOutline) -> bool:
-    with isolated(0):
-        return is_affine(run.setup.representation.build(run.shape))
-
-
 @dataclass(frozen=True)
 class Margin:
     """The robust error of a linear classifier, by how far it lies from the transferred weights."""
@@ -31,13 +26,14 @@ class Margin:
 
     def applies(self, run: RunOutline) -> bool:
         setup = run.setup
-        return (
-            run.kind == "binary"
-            and isinstance(setup.threat, InBall)
-            and run.facts.get("hypothesis", "linear") == "linear"
-            and all(model.body is None or is_affine(model.body) for model in setup.auxiliary)
-            and _has_linear_features(run)
-        )
+        if run.kind != "binary" or not isinstance(setup.threat, InBall):
+            return False
+        if run.checks:
+            return run.checks["a linear model"] == "met"
+        # There is no model yet, so a dry run goes by what it will be built from.
+        bodies = [model.body for model in setup.auxiliary if model.body is not None]
+        with isolated(0):
+            return all(map(is_affine, [*bodies, setup.representation.build(run.shape)]))
 
     def evaluate(self, quantities: Mapping[str, Quantity], run: RunOutline) -> BoundValue:
         holds = {

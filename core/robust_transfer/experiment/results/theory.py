@@ -100,7 +100,7 @@ def _evaluate(
     learner: Learner, evidence: Evidence
 ) -> tuple[list[dict[str, Any]], list[str], Quantities]:
     job, quantities = learner.job, Quantities(evidence, _about_sources.get(learner))
-    bounds = choose_bounds(job.config.bounds, evidence.outline, job.registry)
+    bounds = choose_bounds(job.config.bounds, quantities.outline, job.registry)
     records, warnings = evaluate_bounds(bounds, evidence, quantities)
     names = job.registry.names("bound")
     warnings += [

@@ -37,6 +37,8 @@ class Pretrained:
     """How far each column's slope is expected to differ between tasks."""
     shares: dict[str, float]
     """What each kind of model contributes."""
+    task_classes: tuple[tuple[str, ...] | None, ...]
+    """Each source's own classes."""
 
     @property
     def head(self) -> Tensor:
@@ -88,6 +90,7 @@ def pretrained(
         (heads * shares[:, None, None]).sum(dim=1),
         _column_scale(pool, additive[..., :-1].mean(dim=(0, 1))),
         {kind.name: round(share, 3) for kind, share in zip(kinds, shares.tolist(), strict=True)},
+        tuple(each.classes for each in tasks),
     )
 
 
