@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST_FLAGS ?= -m "not slow"
 BENCHMARKS ?= quickstart heads reports omniglot hypothesis_transfer guarantees coverage autoattack pgd \
-	attack_memory certifiers data estimators kernel_memory many_classes kills jobs overhead replicates studies startup
+	attack_memory certifiers data estimators kernel_memory many_classes kills jobs overhead random_start replicates studies startup
 
 .PHONY: demo ui test lint bench install
 

@@ -228,3 +228,13 @@ def test_rows_that_the_algorithm_made_are_not_validated(job):
 def test_a_bad_key_is_refused_before_training(setting, message):
     with pytest.raises(InputError, match=message):
         prepare(small(), [f"algorithm.target.{setting}"])
+
+
+@pytest.mark.parametrize(
+    ("attack", "expected"),
+    [("{name: pgd}", True), ("{steps: 1}", False), ("{random_start: false}", False)],
+)
+def test_pgd_starts_at_random_in_training_only(attack, expected):
+    config = prepare(small(), [f"attack={attack}", "evaluation.attacks=pgd"]).config
+    assert config.attack.random_start == expected
+    assert not config.evaluation.attacks[0].random_start

@@ -4,7 +4,7 @@ A plugin has an ability by having its method; it need not inherit from anything.
 `isinstance`, which looks at names only, so the signatures here are for type checkers and readers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
@@ -45,6 +45,12 @@ class FittableAttack(Protocol):
 
     def fitted_on(self, problem: AttackProblem) -> Attack:
         """The attack to run on other rows. `problem` holds training rows, and never test rows."""
+
+
+@runtime_checkable
+class HasTrainingDefaults(Protocol):
+    def training_defaults(self) -> Mapping[str, object]:
+        """Values for the attack's keys that a config leaves out, when a run trains with it."""
 
 
 @runtime_checkable

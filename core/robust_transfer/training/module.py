@@ -52,6 +52,13 @@ class StageModule(pl.LightningModule):
             group = dist.new_group(timeout=timedelta(seconds=world.timeout_seconds))
             self._statistics = WholeBatchStatistics(group)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning notes the running hook some 60 times a step, and a Module's setattr is slow."""
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, x: Tensor) -> Any:
         return self.model(x)
 

@@ -138,7 +138,7 @@ class PGD:
     restarts: int = 1
     """Runs in all. In a search for errors, later ones aim at the nearest rival classes in turn."""
     random_start: bool = False
-    """Whether the first run starts at a random point too."""
+    """Whether the first run starts at a random point too. In training it does by default."""
 
     def __post_init__(self) -> None:
         require(self.steps > 0 and self.restarts > 0, "steps and restarts must be positive.")
@@ -160,6 +160,10 @@ class PGD:
         if self.step_size > 2 * eps:
             return [f"step_size {self.step_size:g} is more than twice eps {eps:g}."]
         return []
+
+    def training_defaults(self) -> dict[str, object]:
+        """One step from a random point is too short to reach the far side of the set."""
+        return {"random_start": self.steps > 1}
 
     def continuation(self) -> Attack:
         return FurtherSteps()

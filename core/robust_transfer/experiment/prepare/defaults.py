@@ -6,7 +6,14 @@ from typing import Any
 
 from robust_transfer.config.convert import Converter, default_of
 from robust_transfer.config.layers import Layer
-from robust_transfer.contracts import Algorithm, DefaultCandidate, HasTrainingAttack, Situation
+from robust_transfer.contracts import (
+    Algorithm,
+    Attack,
+    DefaultCandidate,
+    HasTrainingAttack,
+    HasTrainingDefaults,
+    Situation,
+)
 from robust_transfer.contracts.algorithm_abilities import HasDefaults
 from robust_transfer.registry import Entry, Registry
 
@@ -76,4 +83,12 @@ def with_defaults(
         if own and usual:
             defaults["algorithm"] = {"name": converter.registry.name_of(algorithm), **own}
         defaults |= preferred
-    return Layer(defaults).under(given)
+    return _with_training_defaults(Layer(defaults).under(given), converter)
+
+
+def _with_training_defaults(layer: Layer, converter: Converter) -> Layer:
+    chosen = layer.resolved()["attack"]
+    attack = converter.convert(chosen, Attack, "attack")
+    if not isinstance(attack, HasTrainingDefaults):
+        return layer
+    return Layer({"attack": {"name": name_in(chosen), **attack.training_defaults()}}).under(layer)
