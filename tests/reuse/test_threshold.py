@@ -15,8 +15,9 @@ from clinic import EPS, linear_config, trained, visits
 from robust_transfer.contracts import Task
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.rare_classes import auc, rare_class_metrics
-from robust_transfer.experiment.running.decision import cut_for_recall, decide
+from robust_transfer.experiment.running.decision import cut_for_recall, decide, settle
 from small import command, learn
+from transfer import linear
 
 NEW = visits(200, seed=1)
 
@@ -140,3 +141,10 @@ def test_a_recall_without_positive_rows_is_refused_before_training(split, messag
     data = {"name": "arrays", "x": np.arange(8.0)[:, None], "y": y, "split": uses}
     with pytest.raises(robust_transfer.InputError, match=message):
         prepare(linear_config(data, decision={"recall": 0.5}))
+
+
+def test_a_recall_does_not_depend_on_the_scale_of_the_folds_logits():
+    learner, model = learn(linear_config(visits(), decision={"recall": 0.8}))
+    stretched = nn.Sequential(model, linear(np.array([[30.0, -4.0]])))
+    same, other = (settle(learner.job, model, [], lambda *_, m=m: m) for m in (model, stretched))
+    assert other.threshold == pytest.approx(same.threshold, abs=1e-4)

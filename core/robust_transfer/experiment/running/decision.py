@@ -53,7 +53,8 @@ def settle(
             "Set decision.threshold, or run again with decision.recall.",
         )
         assert refit
-        logits, chosen_on = _out_of_fold_logits(job, rows, refit), "training rows, cross-validated"
+        logits = _out_of_fold_logits(job, model, rows, refit)
+        chosen_on = "training rows, cross-validated"
     scores, is_positive = logits if positive else -logits, rows.y == positive
     count, needed = int(is_positive.sum()), math.ceil(asked.recall / (1 - asked.recall) - 1e-9)
     if count < needed:
@@ -88,12 +89,19 @@ def _logits(job: Job, model: nn.Module, task: Task) -> Tensor:
         return subject.clean_outputs()[:, 0].double()
 
 
-def _out_of_fold_logits(job: Job, task: Task, refit: Refit) -> Tensor:
+def _out_of_fold_logits(job: Job, model: nn.Module, task: Task, refit: Refit) -> Tensor:
+    """Each row's logit under a model that did not see it, on the scale of `model`.
+
+    A fold may choose another penalty, which shrinks or stretches all of its logits. So each fold's
+    logits on the task's rows are given the mean and the deviation of the model's own.
+    """
+    deviation, mean = torch.std_mean(_logits(job, model, task))
     order = torch.randperm(len(task), generator=stream(job.config.seed, "decision folds"))
     order = order[task.y[order].argsort(stable=True)]
     logits = torch.empty(len(task), dtype=torch.float64)
     for fold in range(min(FOLDS, len(task))):
         held = torch.zeros(len(task), dtype=torch.bool).index_fill(0, order[fold::FOLDS], True)
-        model = refit(task.select(~held), f"decision/{fold}")
-        logits[held] = _logits(job, model, task.select(held))
+        found = _logits(job, refit(task.select(~held), f"decision/{fold}"), task)
+        standard = (found - found.mean()) / found.std().clamp_min(1e-12)
+        logits[held] = mean + deviation * standard[held]
     return logits
