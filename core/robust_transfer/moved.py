@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "bounds.estimators.estimate": "theory.estimate",
     "bounds.unseen": "bounds.independence",
     "experiment.checks": "experiment.prepare.checks",
     "experiment.choosing": "experiment.prepare.ranking",
@@ -82,6 +83,10 @@ _HOMES |= {
         ("rerm", "arerm_theory.bounds"),
         ("stability", "arerm_theory.stability"),
     )
+}
+_HOMES |= {
+    f"robust_transfer.bounds.{name}": f"{_BUILT_INS}.quantities.{name}"
+    for name in ("estimators", "provenance")
 }
 
 
