@@ -61,7 +61,7 @@ class RoundedThreat:
         return getattr(self._threat, name)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._threat)
 
     def __reduce__(self) -> tuple[Any, ...]:

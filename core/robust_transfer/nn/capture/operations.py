@@ -146,7 +146,7 @@ def _batch_norm(entries: Entries, name: str, given: Arguments) -> Value | None:
     statistics = {key: given[key] for key in ("running_mean", "running_var")}
     if x.ndim > 4 or any(map(entries.varies, (weight, bias, *statistics.values()))):
         return None
-    eps = given.get("eps", given.get("epsilon"))
+    eps = given["eps" if "eps" in given else "epsilon"]
     kind = nn.BatchNorm2d if x.ndim == 4 else nn.BatchNorm1d
     layer = kind(x.shape[1], eps, affine=weight is not None or bias is not None)
     for key, tensor in statistics.items():

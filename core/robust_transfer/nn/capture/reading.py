@@ -126,11 +126,8 @@ class Reader(Watcher):
         assert rule is not None
         # Code compares equal by its text alone. A plugin file may have been run more than once,
         # so its classes are told by their names.
-        own = (
-            f.__code__
-            for f in (type(rule).function, rule.module and rule.module.forward)
-            if hasattr(f, "__code__")
-        )
+        functions: list[Any] = [type(rule).function, rule.module and rule.module.forward]
+        own = (function.__code__ for function in functions if hasattr(function, "__code__"))
         if not any(Path(c.co_filename).resolve() == Path(code.co_filename).resolve() for c in own):
             return
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -53,7 +53,8 @@ class State:
             (("hooks",), global_hooks()),
             ((), model),
         ]
-        state, seen = cls({}, {}), {}
+        state = cls({}, {})
+        seen: dict[int, tuple[tuple[str, ...], Any]] = {}
         while waiting:
             path, item = waiting.pop()
             if isinstance(item, _ATOMS):
@@ -183,7 +184,8 @@ def _hidden(item: Any) -> list[Any]:
     """What an object holds besides its attributes, as a counter or an iterator does."""
     if isinstance(item, GeneratorType) and item.gi_frame:
         return [item.gi_frame.f_lasti, *gc.get_referents(item)]
-    if type(item).__reduce__ is not object.__reduce__:
+    kind: Any = type(item)
+    if kind.__reduce__ is not object.__reduce__:
         with suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return [list(p) if isinstance(p, Iterator) else p for p in item.__reduce__()[1:]]

@@ -145,7 +145,8 @@ class Watcher(TorchDispatchMode):
     def watch(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
         """Call the function. Raises Unconfirmed if the next call might go differently."""
         profiler = sys.getprofile()
-        with torch.jit.optimized_execution(False), self:  # TorchScript would fuse operations
+        # TorchScript would fuse operations.
+        with torch.jit.optimized_execution(False), self:  # type: ignore[attr-defined]
             sys.setprofile(self._profile)
             try:
                 result = function(x)

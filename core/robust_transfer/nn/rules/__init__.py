@@ -97,7 +97,7 @@ class _OwnLeaf(LayerRule):
 
 
 def _own_leaves(base: type[CustomLeaf] = CustomLeaf) -> dict[str, type[CustomLeaf]]:
-    found = {}
+    found: dict[str, type[CustomLeaf]] = {}
     for leaf in base.__subclasses__():
         found |= {leaf.__name__: leaf} if leaf.__module__.startswith("robust_transfer.") else {}
         found |= _own_leaves(leaf)
