@@ -22,7 +22,7 @@ def build_callbacks(entries: Sequence[Any], converter: Converter) -> list[Any]:
         if not isinstance(entry, str | Mapping):
             built.append(entry)
             continue
-        arguments = {"name": entry} if isinstance(entry, str) else dict(entry)
+        arguments: dict[str, Any] = {"name": entry} if isinstance(entry, str) else dict(entry)
         name = arguments.pop("class_path", None) or arguments.pop("name", None)
         require(isinstance(name, str), f"{key}.name is missing.")
         arguments |= arguments.pop("init_args", None) or {}
