@@ -11,6 +11,7 @@ import torch
 from robust_transfer import solvers
 from robust_transfer.contracts import Scoring, Task
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer_plugins.algorithms.pooling.network import Hidden, Rows, WorstCase
 from robust_transfer_plugins.algorithms.pooling.ramps import Ramps
 from robust_transfer_plugins.losses.margin import Logistic
@@ -164,3 +165,14 @@ def test_the_linear_baseline_reaches_the_convex_optimum(rows):
     ridge = x.new_tensor([[lam] * 4 + [1e-9]])
     best = solvers.solve(solvers.Problem(region, y[None], "binary", "logistic", ridge)).objective
     assert learner.ledger.fits["adapt/target"].objective == pytest.approx(float(best), rel=0.01)
+
+
+def test_a_fixed_penalty_gets_the_bounds_of_both_papers():
+    config = {**table(sign), "baselines": {}, "evaluation": {"attacks": ["fgsm"]}}
+    learner, model = learn(config, *QUICK, "algorithm.lam=0.5")
+    records, warnings = bounds_of(learner, model)
+    values = {record["name"]: record["theoretical"] for record in records}
+    assert not warnings
+    assert values["mtrl_theorem_3"] > 0
+    assert values["htl_lemma_a3"] > 0
+    assert learner.ledger.facts["suboptimality"] < 1e-4

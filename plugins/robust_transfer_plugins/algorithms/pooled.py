@@ -5,12 +5,13 @@ that differ only by small offsets. The target's head on its features is then fit
 under a penalty that is centred on the pooled head.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robust_transfer.contracts import (
     Auxiliary,
@@ -23,8 +24,14 @@ from robust_transfer.contracts import (
     SourceParts,
     Task,
     Threat,
+    Training,
+    Unavailable,
 )
 from robust_transfer.errors import require
+from robust_transfer.nn import Frozen
+from robust_transfer.nn.parts import split_head
+from robust_transfer.solvers.heads import Penalty, Predictor, predictor_solver
+from robust_transfer_plugins.algorithms.arerm import CONVEX_RESULTS
 from robust_transfer_plugins.algorithms.pooling.labels import relabelled_head, share_labels
 from robust_transfer_plugins.algorithms.pooling.network import assembled, refusal
 from robust_transfer_plugins.algorithms.pooling.parts import assembled_parts, pretrained_parts
@@ -50,16 +57,26 @@ class Pooled:
     """The most gradient steps on the sources. Small tables take fewer."""
     episodes: int = 16
     """How many times a held-out source plays the target, to weigh the penalties."""
+    lam: float | None = None
+    """A number fits plain A-RERM under this one penalty, which the second paper's bounds need."""
     target: Weighting = field(default_factory=Weighting)
 
     example_config = {"representation": "identity"}  # noqa: RUF012 (never changed)
-    claims = tuple(f"mtrl_theorem_{number}" for number in (3, 6, 7, 8))
-    """The results about classes of models. The others need an exact minimiser of one fixed
-    objective, whereas this algorithm averages fits whose penalties are scaled on the rows."""
+
+    @property
+    def claims(self) -> tuple[str, ...]:
+        """The results about classes of models. The second paper's need one fixed penalty."""
+        about_classes = tuple(f"mtrl_theorem_{number}" for number in (3, 6, 7, 8))
+        return about_classes if self.lam is None else (*about_classes, *CONVEX_RESULTS)
+
+    @property
+    def _training(self) -> Training:
+        return Training("certified", class_weight=self.target.class_weight)
 
     def __post_init__(self) -> None:
         require(min(self.width, self.episodes) >= 0, "width and episodes cannot be negative.")
         require(self.steps > 0, "steps must be positive.")
+        require(self.lam is None or 0 < self.lam < math.inf, "lam must be positive and finite.")
 
     @classmethod
     def default_priority(cls, situation: Situation) -> float | None:
@@ -77,6 +94,7 @@ class Pooled:
             not sources or share_labels(sources, target_train),
             "This algorithm needs sources that have the target's labels. Use algorithm=mtrl.",
         )
+        require(sources or self.lam is None, "algorithm.lam needs source tasks.")
         with torch.random.fork_rng(devices=[]):
             body = setup.representation.build(target_train.shape)
         require(
@@ -101,6 +119,8 @@ class Pooled:
         fit.record({"model_shares": source.shares})
         if transferred is None:
             return model
+        if self.lam is not None:
+            return self._arerm(source, source.in_label_units(pooled), self.lam, target_train, fit)
 
         def correct() -> tuple[float, bool]:
             head, loss = corrected_head(source, pooled, target_train, self.episodes, fit)
@@ -113,13 +133,37 @@ class Pooled:
         fit(SolverStage("target", model, [target_train], correct, 1))
         return model
 
+    def _arerm(
+        self, source: Pretrained, centre: Tensor, lam: float, task: Task, fit: Fit
+    ) -> nn.Module:
+        """The head with the least certified loss + lam · Ω(head − centre)."""
+        identity = torch.eye(centre.shape[1] - 1, centre.shape[1])
+        features = Frozen(assembled(source.ramp_layers(), source.hidden.joined(), identity))
+        predictor = Predictor.centred(features, centre, task.shape)
+        solver = predictor_solver(predictor, task, self._training, fit.setup)
+        solution = solver.fit("target", Penalty(lam, (1.0,)), fit)
+        fit.record({"hypothesis": "linear", "lam": lam, "suboptimality": solution.suboptimality})
+        fit.record({"lam_chosen_by": "fixed", "beta_chosen_by": "fixed", "solver": solver.name})
+        fit.record({"auxiliary_loss": solver.auxiliary_loss((1.0,))})
+        return solution.model
+
     def source_parts(self, transferred: Pretrained | None) -> SourceParts:
-        return SourceParts() if transferred is None else pretrained_parts(transferred)
+        if transferred is None:
+            return SourceParts()
+        parts, head = pretrained_parts(transferred), transferred.in_label_units(transferred.head)
+        pooled = assembled(transferred.ramp_layers(), transferred.hidden.joined(), head)
+        return parts if self.lam is None else replace(parts, auxiliary=(pooled,))
 
     def model_parts(
         self, transferred: Pretrained | None, model: nn.Module, facts: Mapping[str, Any]
     ) -> ModelParts:
-        return assembled_parts(model)
+        if transferred is None or self.lam is None:
+            return assembled_parts(model)
+        whole, centre = split_head(model), transferred.in_label_units(transferred.head)
+        if whole.weights.shape != centre.shape:
+            raise Unavailable("the target does not have the same classes as the sources")
+        own, gap = whole.weights - centre, facts.get("suboptimality")
+        return ModelParts(whole.features, own, (1.0,), centre, None, self._training, gap)
 
 
 OFFERS = {"pooled": Pooled}
