@@ -12,6 +12,14 @@ TEST_DATA = os.environ.get("ROBUST_TRANSFER_TEST_DATA")
 TEST_DATA = TEST_DATA and Path(TEST_DATA).resolve()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("it needs a GPU")
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of real data sets and public models."""
