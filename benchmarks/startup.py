@@ -30,10 +30,14 @@ def main() -> None:
         (file := Path(folder, "heart.yaml")).write_text(to_yaml(config))
         run_id = robust_transfer.run(config, [f"tracking.uri={folder}", "baselines={}"]).run_id
         with Store(folder).artifact(run_id, "model") as model:
+            few = Path(folder, "few.csv")
+            few.write_text("".join(Path(heart).read_text().splitlines(keepends=True)[:11]))
+            predict = ["-m", "robust_transfer", "predict", str(model)]
             commands = {
                 "import torch, pandas": ["-c", "import torch, pandas"],
                 "run --dry-run": ["-m", "robust_transfer", "run", str(file), "--dry-run"],
-                "predict FOLDER": ["-m", "robust_transfer", "predict", str(model), heart],
+                "predict, 10 rows": [*predict, str(few)],
+                "predict, 920 rows": [*predict, heart],
             }
             rounds = [[*map(cpu_seconds, commands.values())] for _ in range(REPEATS)]
     seconds = [median(column) for column in zip(*rounds, strict=True)]
