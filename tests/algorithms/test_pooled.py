@@ -67,6 +67,14 @@ def test_it_is_the_default_unless_the_config_needs_mtrl(override, algorithm):
         assert list(job.baselines) == ["target_linear", "pooled_linear"]
 
 
+@pytest.mark.parametrize(
+    ("override", "algorithm"), [("seed=1", "pooled"), ("algorithm.target.epochs=2", "scratch")]
+)
+def test_the_default_for_a_table_with_no_sources(override, algorithm):
+    job = prepare(table(sign, sites=1), [override])
+    assert job.registry.name_of(job.config.algorithm) == algorithm
+
+
 def test_tasks_with_their_own_labels_get_mtrl_and_no_pooled_baseline():
     job = prepare(table(lambda a, b, site: [f"c{s}{v > 0}" for v, s in zip(a, site, strict=True)]))
     assert job.registry.name_of(job.config.algorithm) == "mtrl"

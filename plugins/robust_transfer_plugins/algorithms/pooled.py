@@ -81,8 +81,9 @@ class Pooled:
     @classmethod
     def default_priority(cls, situation: Situation) -> float | None:
         plain = not situation.auxiliary and not situation.given & _UNUSED_KEYS
-        shared = share_labels(situation.sources, situation.target_train)
-        return 20 if situation.is_table and plain and shared else None
+        sources = situation.sources
+        suits = not sources or share_labels(sources, situation.target_train)
+        return 20 if situation.is_table and plain and suits else None
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
         return {"representation": "identity"}
