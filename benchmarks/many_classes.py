@@ -1,6 +1,7 @@
 """Peak memory of whole default runs with 1,000 classes, on 6,000 rows of 16 features.
 
-Each run has a process of its own. It must stay under 2 GB, with and without source tasks.
+Each run has a process of its own. It must stay under 2 GB, as arrays and as a table, with and
+without source tasks. Arguments such as `table 2` choose one run.
 """
 
 import resource
@@ -12,8 +13,9 @@ import time
 CLASSES, ROWS, FEATURES, LIMIT = 1000, 6000, 16, 2e9
 
 
-def measure(sources: int) -> bool:
+def measure(form: str, sources: int) -> bool:
     import numpy as np
+    import pandas as pd
 
     import robust_transfer
 
@@ -24,6 +26,12 @@ def measure(sources: int) -> bool:
     if sources:
         task = np.where(np.arange(ROWS) < ROWS // 2, np.arange(ROWS) % sources, sources)
         data |= {"task": task, "target_task": str(sources)}
+    if form == "table":
+        frame = pd.DataFrame(x).add_prefix("x").assign(y=[f"class {label}" for label in y])
+        data = {"name": "table", "path": frame, "label_column": "y"}
+        if sources:
+            frame["site"] = task
+            data |= {"task_column": "site", "target_task": str(sources)}
     with tempfile.TemporaryDirectory() as folder:
         config = {"data": data, "threat": {"name": "linf", "eps": 0.05}}
         result = robust_transfer.run(config, [f"tracking.uri=sqlite:///{folder}/mlflow.db"])
@@ -31,7 +39,7 @@ def measure(sources: int) -> bool:
     peak *= 1 if sys.platform == "darwin" else 1024
     errors = (result.metrics[f"target/test/{level}_error"] for level in ("attacked", "certified"))
     print(
-        f"{sources} sources, {result.details['algorithm']}: peak {peak / 1e9:.2f} GB, "
+        f"{form}, {sources} sources, {result.details['algorithm']}: peak {peak / 1e9:.2f} GB, "
         f"{time.process_time():.0f} CPU-seconds, attacked and certified error "
         + " and ".join(f"{error:.3f}" for error in errors)
     )
@@ -40,6 +48,10 @@ def measure(sources: int) -> bool:
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        sys.exit(not measure(int(sys.argv[1])))
-    runs = [subprocess.run([sys.executable, __file__, count], check=False) for count in "02"]
+        sys.exit(not measure(sys.argv[1], int(sys.argv[2])))
+    runs = [
+        subprocess.run([sys.executable, __file__, form, count], check=False)
+        for form in ("arrays", "table")
+        for count in "02"
+    ]
     sys.exit(any(run.returncode for run in runs))

@@ -37,6 +37,34 @@ def count_in_a_global(m, x):
     return m(x) * (1 if CALLS[0] % 100_000 else -1)
 
 
+# As text, since pytest rewrites the assertions of a test file.
+CHECKING = """
+def checking(m, x):
+    assert x.ndim == 2 and not x.isnan().any(), f"bad rows {x.shape}"
+    assert -1 <= x.min() <= x.max() <= 2
+    if not x.isfinite().all():
+        raise ValueError(f"{x.max().item()} is not finite")
+    return m(x)
+"""
+exec(CHECKING, own := {})
+checking = own["checking"]
+
+
+def catching(m, x):
+    try:
+        return checking(m, 1.96 * x)
+    except AssertionError:
+        return -m(x)
+
+
+def branching_then_checking(m, x):
+    if x.max() > 1.02:
+        x = -x
+    if x.ndim != 2:
+        raise ValueError("bad rows")
+    return m(x)
+
+
 def rarely(happens):
     return lambda: Wrap(line(), lambda m, x: -m(x) if happens(x) else m(x))
 
@@ -106,6 +134,8 @@ UNCONFIRMED = {
     "buffer": (Drifting, "state between calls, in 'drift'"),
     "running maximum": (Remembering, "state between calls, in 'peak'"),
     "if on a value": (rarely(lambda x: x.max() > 1.02), "control flow"),
+    "caught assert": (lambda: Wrap(line(), catching), "control flow"),
+    "if before a raise": (lambda: Wrap(line(), branching_then_checking), "control flow"),
     "item": (rarely(lambda x: x[0, 0].item() > 2), "control flow"),
     "one row": (rarely(lambda x: len(x) == 1), "batch"),
     "many rows": (rarely(lambda x: x.shape[0] > 1000), "size of its batch"),
@@ -215,3 +245,13 @@ def test_an_exported_network_is_certified_like_the_original(decomposed):
         for m in (model, packaged, torch.jit.script(model))
     )
     assert plain.any() and found.tolist() == scripted.tolist() == plain.tolist()
+
+
+def test_checks_that_only_raise_cost_no_certificate():
+    assert_exact(Wrap(line(), checking))
+
+
+def test_probabilities_that_cannot_be_followed_to_logits_are_named():
+    model = Wrap(line(), lambda m, x: m(x).sigmoid().clamp(1e-6, 1 - 1e-6))
+    report = evaluate(model, X, labels(line()), threat=LINF, attacks=[])
+    assert report.certified_error is None and "straight from a sigmoid" in report.warnings[-1]

@@ -106,3 +106,51 @@ def test_a_theorem_about_real_numbers_is_withheld_when_inputs_are_coarse(offset,
     }
     (bound,) = run(config, [store]).bounds
     assert ("widens the threat" in str(bound)) == bool(offset), bound
+
+
+class ReadsEps:
+    """Exact for a linear model, as a plugin's author would write it."""
+
+    def __init__(self, dual):
+        self.dual = dual
+
+    def lower_bounds(self, problem):
+        shift, layer = problem.model
+        slopes = problem.specification @ layer.weight
+        clean = (problem.specification @ layer(shift(problem.x))[..., None])[..., 0]
+        return clean - problem.threat.eps * slopes.norm(self.dual, dim=2)
+
+
+@pytest.mark.parametrize(("norm", "dual"), [("linf", 1), ("l2", 2)])
+def test_a_certifier_that_reads_only_eps_covers_the_rounded_set(norm, dual):
+    start = 1_700_000_000
+    seconds = start + torch.arange(-700, 700, 7, dtype=torch.float64)[:, None]
+    model = centred(start, nn.Linear(1, 1))
+    model[1].weight.fill_(1), model[1].bias.fill_(-60)
+    y = (model(seconds.float())[:, 0] > 0).long()
+    robust = torch.stack([(model(p.float())[:, 0] > 0) == y for p in grid(seconds, 30)]).all(0)
+    options = {"threat": {"name": norm, "eps": 30}, "certifiers": [ReadsEps(dual)], "attacks": []}
+    certified = evaluate(model, seconds.float(), y, **options).certified
+    assert not robust.all() and not (certified & ~robust).any()
+    assert certified[seconds[:, 0] > start + 400].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("gain", [0.01, 10])
+def test_half_precision_probabilities_are_certified_only_clear_of_a_tie(gain, outputs, dtype):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(2, outputs, bias=False).requires_grad_(False), torch.randn(300, 2)
+    layer.weight *= gain
+    model = nn.Sequential(layer, nn.Softmax(1) if outputs > 1 else nn.Sigmoid()).to(dtype)
+
+    def shares(rows):
+        found = model(rows.to(dtype)).float()
+        return found if outputs > 1 else torch.cat([1 - found, found], dim=1)
+
+    y = shares(x).argmax(1)
+    ahead = [(found := shares(p)) < found.gather(1, y[:, None]) for p in grid(x, 0.05, 7)]
+    robust = (torch.stack(ahead).sum(2) == max(outputs, 2) - 1).all(0)
+    report = evaluate(model, x, y, threat={"name": "linf", "eps": 0.05}, attacks=[])
+    assert report.certified_error is not None and not (report.certified & ~robust).any()
+    assert gain < 1 or report.certified.sum() > 0.7 * robust.sum()

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from awkward import grid
 from robust_transfer import evaluate
 from robust_transfer.errors import PluginError
+from robust_transfer.evaluation import rivals
 from robust_transfer.nn import Normalize
 
 CERTIFIERS = ["auto", "interval", "crown", "lipschitz"]
@@ -207,3 +209,28 @@ def test_a_margin_within_the_models_own_rounding_is_not_certified():
     found = report(model, x=x, threat=threat, attacks=[])
     fails = model(x - 0.01)[:, 0] <= 0
     assert fails.any() and not found.certified[fails].any() and found.certified[-1]
+
+
+def many_classes(*middle):
+    torch.manual_seed(0)
+    x, last = torch.randn(40, 2), nn.Linear(6 if middle else 2, 150)
+    last.weight.data = 5 * F.normalize(torch.randn_like(last.weight))
+    model = nn.Sequential(*middle, last).requires_grad_(False)
+    y = labels(model, x)
+    outputs = torch.stack([model(point.float()) for point in grid(x, 0.1, 9)])
+    return model, x, y, outputs
+
+
+@pytest.mark.parametrize("linear", [True, False])
+def test_many_classes_are_bounded_a_few_rivals_at_a_time(linear, monkeypatch):
+    torch.manual_seed(1)
+    model, x, y, outputs = many_classes(*(() if linear else (nn.Linear(2, 6), nn.ReLU())))
+    robust = (outputs.argmax(2) == y).all(0)
+    worst = F.cross_entropy(outputs.movedim(0, 2), y[:, None].expand(-1, 81), reduction="none")
+    monkeypatch.setattr(rivals, "RIVALS", 2)
+    found = report(model, x=x, threat={"name": "linf", "eps": 0.1}, loss="logistic", attacks=[])
+    assert not robust.all() and not (found.certified & ~robust).any()
+    assert (found.losses["certified"] >= worst.amax(1) - 1e-5).all()
+    monkeypatch.setattr(rivals, "MANY_CLASSES", 1000)
+    whole = report(model, x=x, threat={"name": "linf", "eps": 0.1}, attacks=[])
+    assert found.certified.tolist() == whole.certified.tolist() and found.certified.any()

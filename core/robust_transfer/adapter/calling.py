@@ -1,5 +1,6 @@
 """The wrapper through which a model is called when it does not take floats and return a tensor."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class Adapted(nn.Module):
     """The model as a function from any number of float rows to one tensor (rows, K)."""
 
     like: Tensor | None
+    ties = True
 
     def __init__(self, model: nn.Module, calling: Calling) -> None:
         super().__init__()
@@ -52,7 +54,7 @@ class Adapted(nn.Module):
             return torch.cat([self.forward(part) for part in x.split(most)])
         outputs, origin = self.watched(x) if self.calling.link else (self._call(x), None)
         if self.calling.link:
-            outputs = logits_of(outputs, self.calling.link, origin)
+            outputs = logits_of(outputs, self.calling.link, origin, self.ties)
         if len(outputs) > len(x):
             outputs = outputs[: len(x)]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
@@ -114,6 +116,15 @@ def weights_of(model: nn.Module) -> Iterator[Tensor]:
 def input_dtype(model: nn.Module, x: Tensor) -> torch.dtype:
     """The type that the rows `x` are rounded to as they enter the model."""
     return model.like.dtype if isinstance(model, Adapted) and model.like is not None else x.dtype
+
+
+def without_ties(model: nn.Module) -> nn.Module:
+    """The model's logits as it computes them, even where its rounded probabilities are equal."""
+    if not isinstance(model, Adapted):
+        return model
+    untied = copy.copy(model)
+    untied.ties = False
+    return untied
 
 
 def fixed_rows(model: nn.Module) -> int | None:

@@ -85,13 +85,16 @@ class LastOperation(TorchDispatchMode):
         return next((origin for known, origin in self._known if known is tensor), None)
 
 
-def logits_of(outputs: Tensor, link: Link, origin: Origin | None) -> Tensor:
-    """The logits (rows, K) behind outputs of that shape, in at least single precision."""
+def logits_of(outputs: Tensor, link: Link, origin: Origin | None, ties: bool = True) -> Tensor:
+    """The logits (rows, K) behind outputs of that shape, in at least single precision.
+
+    With `ties`, they are made equal where half-precision probabilities are.
+    """
     wide = torch.promote_types(outputs.dtype, torch.float32)
     if origin is None or origin.link != link:
         return _inverse(outputs.to(wide), link)
     logits = origin.logits.reshape(outputs.shape).to(wide)
-    if outputs.dtype == wide and origin.logits.dtype.itemsize >= 4:
+    if not ties or (outputs.dtype == wide and origin.logits.dtype.itemsize >= 4):
         return logits
     # In half precision, probabilities tie where logits do not, and the model's answer counts.
     if link.endswith("softmax"):

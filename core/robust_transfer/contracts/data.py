@@ -105,6 +105,9 @@ class Tasks:
     """Arrays such as `file` and `file_row` that say where the row at each position came from."""
     advice: Mapping[str, str] = field(default_factory=dict)
     """Sentences that say what these data allow a user to do about `copies` and `dependence`."""
+    doubtful_share: float = 0.0
+    """The share of test rows that are copies, share a subject or stand for dropped rows, where it
+    is too small for a caveat. Every guarantee is widened by it."""
 
     @property
     def labels(self) -> tuple[bool | int | float | str, ...] | None:

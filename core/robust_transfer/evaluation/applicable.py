@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.adapter import Adapted, fixed_rows, private_copy, set_eval
+from robust_transfer.adapter.calling import without_ties
 from robust_transfer.attacking import refusal
 from robust_transfer.contracts import Certifier, CertifyProblem, StagedCertifier, Threat
 from robust_transfer.contracts.threat import Piecewise
@@ -110,6 +111,8 @@ class Applicable:
     def _worded(self, reason: str, why: str) -> str:
         """The user has never heard of the adapter's wrapper."""
         wrapped = isinstance(self.subject.model, Adapted) and Adapted.__name__ in reason
+        if why.endswith(f" in {Adapted.__name__}"):  # where probabilities are turned into logits
+            why = "the model's probabilities do not come straight from a sigmoid or a softmax"
         return why if wrapped else f"{reason} ({why})"
 
     def _resolve(
@@ -142,22 +145,22 @@ class Applicable:
     @cached_property
     def _capture(self) -> Capture | Unconfirmed:
         """Known layers need no watching. Any other model is also tried inside the threat's set."""
-        subject = self.subject
+        subject, model = self.subject, without_ties(self.subject.model)
         if self.plain:
             return Capture(None, "", self.x.dtype, self.x.dtype)
         size = min(len(subject.task), subject.batch_size)
         _, x, _ = next(subject.batches(torch.linspace(0, len(subject.task) - 1, size).long()))
         moved = subject.threat.sample(x, stream(0, "capture", device=x.device))
         try:
-            found = capture(subject.model, torch.cat([x, moved]), fixed_rows(subject.model))
+            found = capture(model, torch.cat([x, moved]), fixed_rows(model))
         except Unconfirmed as error:
             return error
         with torch.no_grad():
             for rows in (x, moved):
-                outputs = outputs_of(subject.model, rows)
+                outputs = outputs_of(model, rows)
                 limit = tolerance(found.graph, rows, outputs, found.precision)
                 parts = rows.split(len(rows) // 3 + 1) if found.graph is None else ()
-                if parts and not close(_in_parts(subject.model, parts), outputs, limit):
+                if parts and not close(_in_parts(model, parts), outputs, limit):
                     return Unconfirmed(MIXES_ROWS)
                 graph = found.graph
                 if graph is not None and not close(run_graph(graph, rows.double()), outputs, limit):

@@ -17,10 +17,18 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import PluginError
 from robust_transfer.evaluation.applicable import Applicable, Prepared, in_double
+from robust_transfer.evaluation.rivals import (
+    RIVALS,
+    box_margins,
+    closest_first,
+    has_many_rivals,
+    margin_matrix,
+)
 from robust_transfer.evaluation.rounding import (
     OBSERVED_ROUNDING,
     ROUNDING,
     observed_rounding,
+    tie_width,
     with_rounding,
 )
 from robust_transfer.evaluation.subject import Subject, outputs_of
@@ -75,6 +83,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
     lower = torch.full_like(scores, -torch.inf)
     share = max(ROUNDING, 2 * torch.finfo(precision).eps)
     slack = share * clean.abs().amax(dim=1).double()
+    slack += tie_width(subject.model, precision)
     everything = _batches(subject, torch.ones_like(margin, dtype=torch.bool))
     slack += OBSERVED_ROUNDING * observed_rounding(subject, exact, clean, everything)
     right = ~scoring.wrong(margin)
@@ -86,10 +95,12 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
         own = stage.certifier
         cheap = position == 0 or (isinstance(own, CheapCertifier) and own.every_row)
         wanted = right & ~certified | (cheap and scoring.loss is not None)
+        many = has_many_rivals(model, subject.threat, scoring, clean.shape[1])
+        bound, lines = (_bound_closest, RIVALS) if many else (_bound, lower.shape[1])
         with unchanged(model, f"The certifier {name!r}"), without_global_hooks():
-            for rows, x, labels in _batches(subject, wanted, lower.shape[1] * clean.shape[1]):
+            for rows, x, labels in _batches(subject, wanted, lines * clean.shape[1]):
                 known = (lower[rows].to(x.device), needed[rows].to(x.device))
-                found = _bound(name, stage, model, subject, x.double(), labels, *known)
+                found = bound(name, stage, model, subject, x.double(), labels, *known)
                 lower[rows] = lower[rows].maximum(found.cpu())
         proved = scoring.worst_margin(lower)
         certified = right & (proved > slack + share * (margin - proved).abs())
@@ -116,7 +127,7 @@ def _batches(
 
 
 @torch.no_grad()
-def _bound(
+def _bound_closest(
     name: str,
     stage: Prepared,
     model: nn.Module,
@@ -126,9 +137,38 @@ def _bound(
     known: Tensor,
     needed: Tensor,
 ) -> Tensor:
+    """`_bound`, for a model with very many classes."""
+    threat = with_rounding(subject.threat, x, stage.input_precision)
+    known = known.maximum(box_margins(model, x, y, threat, subject.scoring))
+
+    def bound(rows: Tensor, slots: Tensor) -> Tensor:
+        own = known[rows].gather(1, slots)
+        return _bound(name, stage, model, subject, x[rows], y[rows], own, needed[rows], slots)
+
+    return closest_first(known, needed[:, None], bound)
+
+
+@torch.no_grad()
+def _bound(
+    name: str,
+    stage: Prepared,
+    model: nn.Module,
+    subject: Subject,
+    x: Tensor,
+    y: Tensor,
+    known: Tensor,
+    needed: Tensor,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """One certifier's bounds on the specification, or on each row's `slots` of it."""
     scoring = subject.scoring
     outputs = outputs_of(model, x.clone())
-    matrix, offset = scoring.specification(y, outputs.shape[1], x.dtype)
+    actual = _specified(scoring, outputs, y)
+    if slots is None:
+        matrix, offset = scoring.specification(y, outputs.shape[1], x.dtype)
+    else:
+        matrix, actual = margin_matrix(y, slots, outputs), actual.gather(1, slots)
+        offset = torch.zeros_like(actual)
     goal = (needed[:, None] - (scoring.tolerance or 0.0)).expand_as(known)
     enough = (goal - offset).where(known <= goal, -torch.inf)
     if not scoring.has_errors:
@@ -143,14 +183,13 @@ def _bound(
         )
     found = found.detach().double()
     found = found.where(found.isfinite(), -torch.inf)
-    if _exceeds(found + offset, scoring, outputs, y).any():
+    if _exceeds(found + offset, actual, outputs).any():
         raise PluginError(f"The certifier {name!r} is unsound: the clean input beats its bound.")
     return found + offset
 
 
-def _exceeds(bounds: Tensor, scoring: Scoring, outputs: Tensor, y: Tensor) -> Tensor:
+def _exceeds(bounds: Tensor, actual: Tensor, outputs: Tensor) -> Tensor:
     """Which rows have a claimed lower bound above a value that the model really takes."""
-    actual = _specified(scoring, outputs, y)
     return (bounds > actual + 1e-6 * (1e-3 + outputs.abs().amax(dim=1, keepdim=True))).any(dim=1)
 
 
@@ -161,7 +200,8 @@ def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
         point = adversarial[rows].to(x)
         with without_global_hooks():
             outputs = outputs_of(proofs.exact_model, _inside(subject.threat, x, point))
-        beaten = _exceeds(proofs.lower[rows].to(x.device), subject.scoring, outputs, y)
+        actual = _specified(subject.scoring, outputs, y)
+        beaten = _exceeds(proofs.lower[rows].to(x.device), actual, outputs)
         if beaten.any():
             raise RuntimeError(
                 f"An attack beat a certificate on row {int(rows[beaten.cpu()][0])}. This is a bug "
@@ -169,9 +209,10 @@ def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
             )
         if proofs.captured:
             own, graph = outputs_of(subject.model, point), proofs.exact_model
-            limit = tolerance(graph, point, own, proofs.captured)
+            limit = 2 * tolerance(graph, point, own, proofs.captured)
+            limit += tie_width(subject.model, proofs.captured)
             true = subject.scoring.scores(run_graph(graph, point.double()).reshape(own.shape), y)
-            if not close(true, subject.scoring.scores(own.double(), y), 2 * limit):
+            if not close(true, subject.scoring.scores(own.double(), y), limit):
                 raise RuntimeError(
                     "The model and its captured graph differ on attacked inputs, so its "
                     "certificates are void and nothing is reported. Use certifiers=[]."

@@ -11,7 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Ball, Enclosed, Supported, Threat
+from robust_transfer.adapter import Adapted
+from robust_transfer.contracts import Ball, Enclosed, HasEps, InBall, Supported, Threat
 from robust_transfer.evaluation.subject import Subject, outputs_of
 from robust_transfer.nn.rounding import rounding_growth, rounding_reach
 from robust_transfer.nn.tracing import without_global_hooks
@@ -30,6 +31,12 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
 
 
+def tie_width(model: nn.Module, precision: torch.dtype) -> float:
+    """A gap between logits beyond which the model's rounded probabilities cannot be equal."""
+    linked = isinstance(model, Adapted) and model.calling.link is not None
+    return 8 * torch.finfo(precision).eps if linked else 0.0
+
+
 def with_rounding(threat: Threat, x: Tensor, dtype: torch.dtype) -> Threat:
     """The threat as a certifier must see it for the rows x, if inputs are rounded to `dtype`.
 
@@ -37,19 +44,30 @@ def with_rounding(threat: Threat, x: Tensor, dtype: torch.dtype) -> Threat:
     """
     if not isinstance(threat, Enclosed | Supported):
         return threat  # `observed_rounding` measures its inputs' rounding as well
-    if isinstance(threat, Enclosed) and rounding_growth(threat, x, dtype) <= ROUNDING:
+    growth = rounding_growth(threat, x, dtype) if isinstance(threat, Enclosed) else math.inf
+    if growth <= ROUNDING:
         return cast(Threat, threat)
-    return cast(Threat, RoundedThreat(threat, dtype))
+    return cast(Threat, RoundedThreat(threat, dtype, _wider_eps(threat, x, dtype)))
+
+
+def _wider_eps(threat: object, x: Tensor, dtype: torch.dtype) -> float | None:
+    """The eps of a ball that holds the rounded points. None if the threat is no such ball."""
+    if not (isinstance(threat, HasEps) and isinstance(threat, InBall) and (ball := threat.ball(x))):
+        return None
+    shares = (rounding_reach(threat, x, dtype) / ball.radii).where(ball.radii > 0, 0.0).flatten(1)
+    return threat.eps * (1 + float(torch.linalg.vector_norm(shares, max(ball.norm, 1), 1).max()))
 
 
 class RoundedThreat:
-    """A threat whose `enclosure`, `ball` and `support` hold its points after rounding too.
+    """A threat whose `enclosure`, `ball`, `support` and `eps` hold its points after rounding too.
 
     In every other way it passes for the threat itself.
     """
 
-    def __init__(self, threat: Any, dtype: torch.dtype) -> None:
+    def __init__(self, threat: Any, dtype: torch.dtype, eps: float | None = None) -> None:
         self._threat, self._dtype = threat, dtype
+        if eps is not None:
+            self.eps = eps
         own = {"enclosure": self._enclosure, "ball": self._ball, "support": self._support}
         for name in dir(type(threat)):  # protocols look for methods without `__getattr__`
             if not name.startswith("_") and callable(getattr(type(threat), name)):
@@ -65,7 +83,7 @@ class RoundedThreat:
         return type(self._threat)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RoundedThreat, (self._threat, self._dtype)
+        return RoundedThreat, (self._threat, self._dtype, vars(self).get("eps"))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return self.__reduce__()

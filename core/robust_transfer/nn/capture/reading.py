@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from robust_transfer.nn.capture.checks import only_decides_to_raise
 from robust_transfer.nn.capture.entries import MIXES_ROWS, Entries, Unconfirmed, Value
 from robust_transfer.nn.capture.operations import COPIES, applied, convert
 from robust_transfer.nn.capture.watching import Call, Watcher
@@ -93,7 +94,7 @@ class Reader(Watcher):
         self, call: Call, result: Any, problem: UnknownLayer, varying: list[Tensor]
     ) -> UnknownLayer:
         """What an operation that no layer does may mean, besides that there is no graph."""
-        if isinstance(result, int | float | complex):
+        if isinstance(result, int | float | complex) and not only_decides_to_raise(sys._getframe()):
             from_state = isinstance(problem, Unconfirmed) and MIXES_ROWS not in str(problem)
             self.distrust(problem if from_state else _BRANCHES)
         if call.sizes_follow_values:

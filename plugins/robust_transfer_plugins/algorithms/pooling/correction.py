@@ -26,6 +26,8 @@ PRIORS = (
 )
 """In logits, or in a regression in standard deviations of the residuals. The scale has no unit."""
 _STEPS, _RATE, _BATCH = 35, 0.3, 128
+_MANY_WEIGHTS = 10_000_000
+"""The most weights times passes. Hundreds of classes get fewer passes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,7 @@ class Corrector:
             loss = self.total_losses(part, heads(own), used / noise).sum()
             return loss + (own / prior).square().sum() / 2
 
-        passes = min(-(-count // _BATCH), 5)
+        passes = min(-(-count // _BATCH), 5, max(1, _MANY_WEIGHTS // free.numel()))
         for _ in descend([free.requires_grad_()], objective, _STEPS * passes, _RATE / passes**0.5):
             pass
         return heads(free.detach() * scale)

@@ -61,7 +61,7 @@ def pretrained(
     task, index = pooled_task(tasks)
     ball = ball_of(fit.setup.threat, task)
     assert ball
-    ramps = Ramps.fitted(task.x, ball.radii.expand_as(task.x[0]))
+    ramps = Ramps.fitted(task.x, ball.radii.expand_as(task.x[0]), task.outputs)
     origin = ramps.values(task.x[:: -(-len(task) // (10 * _SAMPLE))]).mean(dim=0)
     encoder = Encoder.of(task, _Centred(ramps, origin), ramps.movable, class_weight, fit.setup)
     fold = deal_sources(index, fit.generator("folds"))

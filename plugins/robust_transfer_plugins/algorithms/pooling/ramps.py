@@ -17,6 +17,8 @@ from robust_transfer.nn import Normalize
 from robust_transfer.nn.affine import linear_layer
 
 _ALL_RAMPS, _RAMPS_A_COLUMN, _ROWS_A_RAMP = 192, 16, 30
+_HEAD_WEIGHTS = 20_000
+"""Each class has a weight for each ramp, so a task with over a hundred classes gets fewer."""
 _COMMON_SHARE = 0.02
 _FLAT = 1.02
 """The half-width of a flat zone, in budgets. The excess leaves room for rounding."""
@@ -42,14 +44,15 @@ class Ramps:
     """How many ramps belong to columns that the threat can change."""
 
     @classmethod
-    def fitted(cls, x: Tensor, budgets: Tensor) -> Self:
+    def fitted(cls, x: Tensor, budgets: Tensor, outputs: int = 1) -> Self:
         """Ramps for rows x (rows, columns), whose columns can each change by its budget."""
         values = x.double().numpy()
         mean, deviation = values.mean(axis=0), values.std(axis=0)
         deviation[deviation <= 1e-7 * np.abs(mean)] = 1.0
         columns = [np.unique(column, return_counts=True) for column in values.T]
         many_valued = sum(len(levels) > 2 for levels, _ in columns)
-        count = min(_RAMPS_A_COLUMN, _ALL_RAMPS // max(many_valued, 1), len(x) // _ROWS_A_RAMP)
+        total = min(_ALL_RAMPS, _HEAD_WEIGHTS // outputs)
+        count = min(_RAMPS_A_COLUMN, total // max(many_valued, 1), len(x) // _ROWS_A_RAMP)
         parts = []
         for index in np.argsort((budgets == 0).numpy(), kind="stable"):
             levels, counts = columns[index]
