@@ -1,6 +1,7 @@
 """Training on every row of a table, with no store, no test rows and no baselines."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -42,7 +43,7 @@ def train_untracked(
     if not isinstance(dataset, TrainsOnAllRows):
         raise InputError("An estimator's data must be a table.")
     with isolated(seed, "data"):
-        tasks = dataset.load_for_training(stream(seed, "data"))
+        tasks = _with_all_classes(dataset.load_for_training(stream(seed, "data")))
     check_tasks(tasks, registry.name_of(dataset))
     job = prepare_tasks(layer, registry, tasks)
     require(job.config.trainer.ranks == 1, "An estimator trains on one device.")
@@ -50,3 +51,13 @@ def train_untracked(
     model, decision = decide(learner, learner.learn())
     warnings = list(dict.fromkeys([*job.warnings, *learner.ledger.warnings]))
     return Predictor.of(job, model.cpu(), decision), warnings
+
+
+def _with_all_classes(tasks: Tasks) -> Tasks:
+    """A few labels can miss a class. If the sources share the target's, it gets all of theirs."""
+    own = tasks.train.classes or ()
+    theirs = dict.fromkeys(name for task in tasks.sources for name in task.classes or ())
+    if 2 * len(theirs.keys() & own) <= len(own):
+        return tasks
+    train = replace(tasks.train, classes=tuple(dict.fromkeys([*own, *theirs])))
+    return replace(tasks, train=train, test=train)
