@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from robust_transfer.adapter.calling import Adapted, Calling, Path, weights_of, without_checkpoints
 from robust_transfer.adapter.results import choose, tensors_in
+from robust_transfer.adapter.tokens import refuse_tokens
 from robust_transfer.errors import InputError
 
 _LARGEST_GUESS = 4096
@@ -31,6 +32,7 @@ def adapt(
     """
     with torch.no_grad(), warnings.catch_warnings(), without_checkpoints() as checkpointed:
         warnings.simplefilter("ignore")
+        refuse_tokens(model, x, "The model")
         trials = _Trials(model, x)
         dtype, rows, tensors = trials.first_success(batch_size, total_rows)
         path, doubt = choose(tensors, rows, widths)

@@ -1,17 +1,16 @@
 """Rows that an earlier run trained on. They are not fresh for a model built on that run."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.contracts import Inputs, Task, Tasks
+from robust_transfer.lazy.survey import row_digests
 from robust_transfer.nn.storage import read_description, read_digests, save_digests
 
 _ATTRIBUTE = "_robust_transfer_seen_rows"
@@ -93,12 +92,9 @@ class SeenRows:
 
 def digests(tasks: Iterable[Task]) -> Tensor:
     """64 bits for each distinct pool's rows, from the inputs alone."""
-    found = bytearray()
-    for task in {id(task.x): task for task in tasks}.values():
-        for start in range(0, len(task), 256):
-            for row in task.inputs(slice(start, start + 256)).float().contiguous().numpy():
-                found += hashlib.sha256(row.data).digest()[:8]
-    return torch.from_numpy(np.frombuffer(found, "<i8").copy())
+    pools = {id(task.x): task for task in tasks}.values()
+    found = (task.lazy.survey().digests if task.lazy else row_digests(task.x) for task in pools)
+    return torch.cat([torch.empty(0, dtype=torch.long), *found])
 
 
 def overlap_caveat(name: str, seen: SeenRows, tasks: Tasks) -> str | None:

@@ -1,12 +1,13 @@
 """What in a run owes nothing to the target's training rows. Guarantees on those rows need it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.contracts import Condition, Quantity, Task
+from robust_transfer.lazy.survey import digests_and_keys
 
 
 def threat_is_fixed(evidence: Evidence) -> bool:
@@ -34,13 +35,13 @@ def repeated_rows(task: Task, earlier: Sequence[Task]) -> Tensor:
     A guarantee counts them as errors. That is valid both for a copy, which must not count, and
     for a coincidence, which must not be dropped.
     """
-    ours = list(_keys(task))
     shared = {id(other.x): other for other in earlier if other.shape == task.shape}
-    seen = set(ours).intersection(key for other in shared.values() for key in _keys(other))
-    return torch.tensor([key in seen for key in ours], dtype=torch.bool)
+    seen = torch.cat([torch.empty(0, dtype=torch.long), *map(row_keys, shared.values())])
+    return torch.isin(row_keys(task), seen)
 
 
-def _keys(task: Task) -> Iterator[int]:
-    for start in range(0, len(task), 1024):
-        x = task.inputs(slice(start, start + 1024)).float().flatten(1) + 0.0  # turns -0 into 0
-        yield from (hash(row.tobytes()) for row in x.cpu().numpy())
+def row_keys(task: Task) -> Tensor:
+    """64 bits for each row, which are equal for rows that a model cannot tell apart."""
+    if task.lazy:
+        return task.lazy.survey().keys
+    return torch.cat([digests_and_keys(x)[:, 1] for _, x in task.batches()])

@@ -21,7 +21,7 @@ def preview(job: Job) -> dict[str, Any]:
     ends = [
         float(end) / (1 if task.x.is_floating_point() else 255)
         for task in {id(task.x): task for task in every_task(tasks)}.values()
-        for end in task.x.aminmax()
+        for end in task.extremes().aminmax()
     ]
     return {
         "format": 1,

@@ -21,11 +21,14 @@ class TrainerConfig:
     """How long a rank waits for one that has stopped answering."""
     callbacks: tuple[Any, ...] = ()
     """Lightning callbacks for every gradient stage: names, or `{name: ..., arguments}`."""
+    workers: int | None = None
+    """Processes that read streamed rows ahead, for each device. None: its cores, up to 8."""
 
     def __post_init__(self) -> None:
         for name in ("devices", "num_nodes", "checkpoint_seconds", "timeout_seconds"):
             value = getattr(self, name)
             require(0 < value < math.inf, f"{name} must be positive and finite, not {value}.")
+        require((self.workers or 0) >= 0, f"workers cannot be negative, not {self.workers}.")
 
     @property
     def ranks(self) -> int:

@@ -127,6 +127,7 @@ from robust_transfer.contracts.threat import (
     Supported,
     Threat,
 )
+from robust_transfer.lazy import LazyRows, RowSource
 
 PROTOCOLS: dict[str, type] = {
     "threat": Threat,
@@ -141,7 +142,6 @@ PROTOCOLS: dict[str, type] = {
     "objective": Objective,
     "quantity": QuantityProvider,
 }
-
 __all__ = [
     "PROTOCOLS",
     "AdvisingAttack",
@@ -202,6 +202,7 @@ __all__ = [
     "Head",
     "InBall",
     "Inputs",
+    "LazyRows",
     "LipschitzBounded",
     "Loss",
     "LossConstants",
@@ -223,6 +224,7 @@ __all__ = [
     "Regularizer",
     "Representation",
     "Requested",
+    "RowSource",
     "RunOutline",
     "RunView",
     "Scalable",

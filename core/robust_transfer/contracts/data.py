@@ -1,7 +1,8 @@
 """Tasks, and the datasets that supply them."""
 
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, runtime_checkable
@@ -9,8 +10,11 @@ from typing import Any, Literal, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
+from robust_transfer.lazy.rows import BATCH_VALUES, LazyRows
+
 TaskKind = Literal["binary", "multiclass", "regression"]
 LabelType = Literal["text", "integer", "float", "boolean"]
+_SAMPLED_VALUES = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,8 @@ class Task:
     `x` is (rows, ...) in raw units, or uint8 pixels that stand for x / 255. `y` is (rows,): an
     int64 index into `classes`, or a float when `classes` is None (regression). Tasks that label
     the same inputs share one `x` object, so that one pass through a network serves them all.
+
+    For data that does not fit in memory, `x` is a `LazyRows`. The methods here work with both.
     """
 
     name: str
@@ -27,6 +33,12 @@ class Task:
     y: Tensor
     classes: tuple[str, ...] | None
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
+    redrawn: LazyRows | None = None
+    """If `x` is one draw of rows with random transforms: where training gets fresh draws."""
+
+    def __post_init__(self) -> None:
+        if self.redrawn is not None and self.redrawn.held is not self.x:  # `x` was replaced
+            object.__setattr__(self, "redrawn", None)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -46,13 +58,68 @@ class Task:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.x.shape[1:])
 
+    @property
+    def lazy(self) -> LazyRows | None:
+        """`x`, if it is streamed."""
+        x: object = self.x
+        return x if isinstance(x, LazyRows) else None
+
+    @property
+    def stored(self) -> LazyRows | None:
+        """The rows that training reads, if it does not read them from memory."""
+        return self.redrawn if self.lazy is None else self.lazy
+
+    @property
+    def is_random(self) -> bool:
+        """Whether random transforms give other inputs in each epoch. `augment` is not counted."""
+        return self.stored is not None and self.stored.random
+
     def inputs(self, rows: Tensor | slice = slice(None)) -> Tensor:
         """The chosen rows as floats, ready for a model."""
         x = self.x[rows]
         return x / 255 if x.dtype == torch.uint8 else x
 
     def select(self, rows: Tensor | slice) -> Self:
-        return replace(self, x=self.x[rows], y=self.y[rows])
+        """Those rows as a task. Streamed rows are not read."""
+        if self.lazy is not None:
+            return replace(self, x=self.lazy.select(rows), y=self.y[rows])  # type: ignore[arg-type]
+        x = self.x[rows]
+        again = self.redrawn and replace(self.redrawn.select(rows), held=x)
+        return replace(self, x=x, y=self.y[rows], redrawn=again)
+
+    def converted(self, x: Tensor) -> Self:
+        """The task with `x`, which must be its own inputs in another type."""
+        again = self.redrawn and replace(self.redrawn.to(x.dtype), held=x)
+        return replace(self, x=x, redrawn=again)
+
+    def batches(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's row numbers and `inputs`, in order. Workers read streamed rows ahead.
+
+        By default, a batch holds about four million numbers.
+        """
+        size = size or max(1, BATCH_VALUES // max(1, math.prod(self.shape)))
+        batches = torch.arange(len(self)).split(size)
+        read = self.lazy.ahead(self.x.__getitem__, batches) if self.lazy else None
+        for rows in batches:
+            x = next(read) if read else self.x[rows]
+            yield rows, x / 255 if x.dtype == torch.uint8 else x
+
+    def extremes(self) -> Tensor:
+        """(2, ...): each feature's lowest and highest value, in the type of `x`.
+
+        For streamed rows they come from a sample, until a run has read them all.
+        """
+        if self.lazy is None:
+            return torch.stack(self.x.aminmax(dim=0))
+        return (self.lazy.surveyed or self.lazy.glance).extremes
+
+
+def sampled(tasks: Sequence[Task]) -> list[Task]:
+    """The tasks in memory, for statistics. Large streamed ones are cut to evenly spaced rows."""
+    pools = {id(task.x): task for task in tasks}
+    step = -(-sum(task.x.numel() for task in pools.values() if task.lazy) // _SAMPLED_VALUES)
+    read = {key: task.x[::step] for key, task in pools.items() if task.lazy}
+    return [replace(t, x=read[id(t.x)], y=t.y[::step]) if t.lazy else t for t in tasks]
 
 
 @dataclass(frozen=True)

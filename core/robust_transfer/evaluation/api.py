@@ -20,6 +20,7 @@ from robust_transfer.errors import require
 from robust_transfer.evaluation.arguments import read_arguments
 from robust_transfer.evaluation.assess import Plan, assess
 from robust_transfer.evaluation.report import Report
+from robust_transfer.evaluation.streamed import streamed
 from robust_transfer.evaluation.subject import placement
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import discover
@@ -30,7 +31,7 @@ Spec = str | Mapping[str, Any]
 def evaluate(
     model: nn.Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     threat: Spec | Threat,
     attacks: Sequence[Spec | Attack] = ("auto",),
@@ -43,6 +44,7 @@ def evaluate(
     plugins: Sequence[str | Path] = (),
     returns: Returns = "auto",
     train: tuple[Any, Any] | None = None,
+    keep_adversarial: bool = False,
 ) -> Report:
     """Attack and certify a model on labelled rows.
 
@@ -53,6 +55,9 @@ def evaluate(
     regression, where it defaults to `squared`. `curve` asks for the errors at other values of
     eps too: a list of them, or True for 0 to twice the threat's. `train` is a pair (x, y) of other
     rows, for attacks that are fitted first.
+
+    `x` may be a torch Dataset or DataLoader of (x, y), with no `y`. It is streamed, as is a memory
+    map of over 1 GiB. `adversarial` then holds only a sample, unless `keep_adversarial` is set.
     """
     model = unwrapped(model)
     require(
@@ -64,6 +69,7 @@ def evaluate(
     registry = discover(plugins)
     convert = Converter(registry).convert
     threat_object: Threat = convert(threat, Threat, "threat")
+    x, y, warnings = streamed(x, y, seed)
     with torch.inference_mode(False), isolated(0), at_rest(model), full_precision():
         given = read_arguments(
             model, (x, y), train, threat_object, tolerance is not None, returns, batch_size
@@ -80,13 +86,14 @@ def evaluate(
         seed,
         curve=convert(curve, tuple[float, ...] | bool, "curve"),
         train=given.train,
+        keep_adversarial=keep_adversarial,
     )
     require(
         plan.loss is None or task.kind in kinds_of(plan.loss),
         f"The loss {loss!r} does not suit a {task.kind} task.",
     )
     report = assess(given.model, task, plan)
-    warnings = list(given.warnings)
+    warnings += given.warnings
     if setting := reduced_precision(placement(model, task.x)[0]):
         warnings.append(
             f"The model was evaluated with {setting} turned off. Deploy it in the same way: with "

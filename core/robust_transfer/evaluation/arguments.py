@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from robust_transfer.contracts import ChecksInputs, Task, Threat
 from robust_transfer.errors import InputError, require
 from robust_transfer.evaluation.subject import placement
 from robust_transfer.evaluation.units import in_own_units, is_bounded, rounding_matters
+from robust_transfer.lazy import LazyRows
 
 _PROBED_ROWS = 32
 
@@ -43,7 +44,10 @@ def read_arguments(
     x, y = _labelled(*rows, "x", "y")
     device, dtype = placement(model, x)
     warnings = []
-    pixels = x.dtype == torch.uint8 and not in_own_units(threat, x)
+    lazy = Task("probe", x, y, None).lazy
+    pixels = x.dtype == torch.uint8 and not in_own_units(
+        threat, lazy.glance.extremes if lazy else x
+    )
     if pixels and not is_bounded(threat, x[:2] / 255):
         warnings.append(
             "x is uint8, so it was divided by 255, and eps is in those units. If the model "
@@ -53,13 +57,13 @@ def read_arguments(
 
     def read(values: Tensor) -> Tensor:
         if pixels and values.dtype == torch.uint8:  # a task divides bytes a batch at a time
-            return values if wanted == torch.float32 else values.to(wanted) / 255
+            return values if wanted == torch.float32 or lazy else values.to(wanted) / 255
         return values.to(wanted)
 
     x = read(x)
     inputs = Task("probe", x, y, None).inputs
-    if isinstance(threat, ChecksInputs):
-        threat.check(inputs())
+    if isinstance(threat, ChecksInputs):  # streamed rows are checked again, a chunk at a time
+        threat.check(inputs(slice(2) if lazy else slice(None)))
     probe = inputs(slice(None, None, -(-len(x) // _PROBED_ROWS))).to(device, wanted)
     try:
         model, example, doubts = adapt(model, probe, _widths(y, regression), batch_size, len(x))
@@ -121,6 +125,8 @@ def _labelled(x: Any, y: Any, x_name: str, y_name: str) -> tuple[Tensor, Tensor]
 
 
 def _tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, LazyRows):
+        return cast(Tensor, values)
     try:
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     except (TypeError, ValueError) as error:

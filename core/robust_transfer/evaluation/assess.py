@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from robust_transfer.adapter import full_precision
 from robust_transfer.attacking import at_rest
-from robust_transfer.contracts import Attack, Certifier, Loss, Scoring, Task, Threat
+from robust_transfer.contracts import Attack, Certifier, ChecksInputs, Loss, Scoring, Task, Threat
+from robust_transfer.evaluation.chunks import assess_in_chunks
 from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.evaluation.diagnostics import diagnose, is_random
 from robust_transfer.evaluation.proofs import audit, prove, usable
@@ -39,10 +40,16 @@ class Plan:
     """Other values of eps at which to measure the errors. True: from 0 to twice the threat's."""
     train: Task | None = None
     """Rows for the attacks that are fitted first. They must not be held-out rows."""
+    keep_adversarial: bool = False
+    """Keep the worst input of every streamed row, not only of a sample."""
 
 
 def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
     """Evaluate the model on the task. The model and the global random state stay as they were."""
+    if task.lazy:
+        return assess_in_chunks(
+            lambda chunk: _assess_chunk(model, chunk, plan), model, task, plan.keep_adversarial
+        )
     with (
         torch.inference_mode(False),
         isolated(plan.seed, "assess"),
@@ -53,6 +60,12 @@ def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
         scoring = Scoring(task.kind, plan.loss, tolerance)
         subject = Subject(model, task, plan.threat, scoring, plan.batch_size)
         return _with_curve(subject, plan) if plan.curve else _assess(subject, plan, None)
+
+
+def _assess_chunk(model: nn.Module, chunk: Task, plan: Plan) -> Report:
+    if isinstance(plan.threat, ChecksInputs):  # only a sample may have been checked so far
+        plan.threat.check(replace(chunk, x=chunk.extremes()).inputs())
+    return assess(model, chunk, plan)
 
 
 def _with_curve(subject: Subject, plan: Plan) -> Report:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from robust_transfer.theory.holdout import clopper_pearson_lower, clopper_pearson_upper
@@ -41,7 +42,7 @@ class Report:
     attacked_loss: float | None
     certified_loss: float | None
     adversarial: Tensor = field(repr=False)
-    """The worst input found for each row."""
+    """The worst input found for each row. If the rows were streamed, for `adversarial_rows`."""
     certified: Tensor = field(repr=False)
     wrong: Tensor = field(repr=False)
     """Wrong without any attack."""
@@ -63,6 +64,16 @@ class Report:
     """Error against eps, on request."""
     certified_margins: Tensor | None = field(default=None, repr=False)
     """For each row, a proved lower bound on its smallest margin under any allowed change."""
+    adversarial_rows: Tensor | None = field(default=None, repr=False)
+    """The rows that `adversarial` holds, if it is only a sample. None: it holds every row."""
+    attacked_outputs: Tensor | None = field(default=None, repr=False)
+    """(rows, 1) at the worst inputs, if those are not all kept and the model has one output."""
+
+    @property
+    def kept_rows(self) -> Tensor:
+        """The row of each entry of `adversarial`."""
+        every = self.adversarial_rows is None
+        return torch.arange(len(self.wrong)) if every else self.adversarial_rows  # type: ignore[return-value]
 
     def bracket(self, delta: float = 0.05) -> tuple[float, float] | None:
         """Ends that hold the true robust error with probability 1 − delta, delta / 2 a side.

@@ -16,6 +16,7 @@ from robust_transfer.contracts import (
     StagedAttack,
     Task,
 )
+from robust_transfer.contracts.data import sampled
 from robust_transfer.errors import InputError
 from robust_transfer.evaluation.report import AttackRecord
 from robust_transfer.evaluation.subject import Subject, outputs_of
@@ -150,14 +151,14 @@ class Search:
                 f"The attack {turn.name!r} is fitted on training rows first. Pass some as "
                 "train=(x, y), and not the rows that are evaluated."
             )
-        device, dtype = subject.placement
+        (train,), (device, dtype) = sampled([self.train]), subject.placement
         fitted = fit_attack(
             attack,
             turn.name,
             model=subject.model,
             forward=self._forward,
-            x=self.train.inputs().to(device, dtype),
-            y=self.train.y.to(device),
+            x=train.inputs().to(device, dtype),
+            y=train.y.to(device),
             threat=subject.threat,
             scoring=subject.scoring,
             generator=stream(self.seed, turn.name, "fit", turn.position, device=device),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer.contracts import Task
+from robust_transfer.contracts.data import sampled
 
 
 class CustomLeaf(nn.Module):
@@ -42,7 +43,7 @@ class Normalize(nn.Module):
     @classmethod
     def fitted(cls, tasks: Sequence[Task]) -> Self:
         """Statistics of the tasks' rows: one for each channel of an image, else a feature."""
-        shape = tasks[0].shape
+        tasks, shape = sampled(tasks), tasks[0].shape
         axes = (0, 2, 3) if len(shape) == 3 else (0,)
         layer = cls((shape[0], 1, 1) if len(shape) == 3 else shape)
         origin = tasks[0].inputs(slice(1024)).double().mean(axes).view(layer.shape)

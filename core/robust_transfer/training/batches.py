@@ -1,7 +1,7 @@
 """A stage's rows as a `Dataset` of batches, each a function of the seed and its number alone.
 
 So any worker can build any batch, ranks agree on a batch without talking, and a checkpoint needs
-no random state. Inputs are read in one way, by `Task.inputs(rows)`.
+no random state.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from robust_transfer.contracts import Stage, Task, TaskKind, Training
+from robust_transfer.lazy.workers import ReadAhead
 from robust_transfer.nn.multitask import group_tasks
-from robust_transfer.randomness import stream
+from robust_transfer.randomness import derive, stream
+from robust_transfer.training.pool import Pool, as_floats
 
 
 @dataclass(eq=False)
@@ -30,8 +32,9 @@ class Block:
     y: Tensor
     weight: Tensor
 
-    def to(self, device: torch.device) -> "Block":
-        tensors = (t.to(device) for t in (self.rows, self.task, self.y, self.weight))
+    def to(self, device: torch.device, non_blocking: bool = True) -> "Block":
+        parts = (self.rows, self.task, self.y, self.weight)
+        tensors = (t.to(device, non_blocking=non_blocking) for t in parts)
         return Block(self.group, self.kind, self.outputs, *tensors)
 
 
@@ -49,9 +52,12 @@ class Minibatch:
         """For callbacks. In a stage with one task, these are the labels of `x`."""
         return torch.cat([block.y for block in self.blocks])
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Minibatch":
-        x = self.x.to(device, non_blocking=non_blocking)
-        return replace(self, x=x, blocks=tuple(block.to(device) for block in self.blocks))
+    def to(self, device: torch.device, non_blocking: bool = True) -> "Minibatch":
+        """Streamed pixels travel as bytes, and become floats here."""
+        x = as_floats(self.x.to(device, non_blocking=non_blocking))
+        return replace(
+            self, x=x, blocks=tuple(block.to(device, non_blocking) for block in self.blocks)
+        )
 
 
 def row_weights(task: Task, training: Training) -> Tensor:
@@ -77,10 +83,8 @@ class Batches(Dataset[Minibatch]):
         self.rank, self.ranks = rank, ranks
         tasks, training = stage.tasks, stage.training
         pools = list({id(task.x): task for task in tasks}.values())
-        same_type = len({task.x.dtype for task in pools}) == 1
-        x = [task.x if same_type else task.inputs() for task in pools]
-        self.pool = Task("pool", x[0] if len(x) == 1 else torch.cat(x), torch.empty(0), None)
-        self.rows = len(self.pool.x)
+        self.pool = Pool(pools)
+        self.rows = sum(map(len, pools))
         self.epochs = training.epochs_for(self.rows)
         self.per_epoch = -(-self.rows // training.batch_size)
         self.steps_per_epoch = -(-self.per_epoch // training.accumulate)
@@ -121,17 +125,34 @@ class Batches(Dataset[Minibatch]):
             self._epoch = (epoch, order.tensor_split(self.per_epoch))
         rows = self._epoch[1][position]
         generator = stream(self.seed, "batch", number)
-        luck, x = torch.rand(len(rows), generator=generator), self.pool.inputs(rows)
-        if augment := self.stage.tasks[0].augment:
-            x = augment(x, generator)
+        luck, augment = torch.rand(len(rows), generator=generator), self.stage.tasks[0].augment
         mine, scale = slice(self.rank, None, self.ranks), self.ranks * self.rows / len(rows)
-        return Minibatch(x[mine], self._blocks(rows[mine], luck[mine], scale, x.dtype), number)
+        if self.pool.stored:
+            x = self.pool.read(rows[mine], derive(self.seed, "epoch", epoch))
+            if augment:
+                # Its draws depend on a row's place, so our rows also fill the other ranks' places.
+                places = (torch.arange(len(rows)) // self.ranks).clamp(max=len(x) - 1)
+                x = augment(as_floats(x)[places], generator)[mine]
+        else:
+            x = as_floats(self.pool.read(rows))
+            x = (augment(x, generator) if augment else x)[mine]
+        dtype = as_floats(x[:0]).dtype
+        return Minibatch(x, self._blocks(rows[mine], luck[mine], scale, dtype), number)
+
+    def loader(self, first: int) -> DataLoader[Minibatch]:
+        """An epoch's batches at a time, from the batch numbered `first`."""
+        sampler = EpochSampler(self.per_epoch, first)
+        if self.pool.stored:
+            return ReadAhead(self.__getitem__, sampler, self.pool.workers, again=True)
+        return DataLoader(self, batch_size=None, sampler=sampler)
 
     def whole(self, batch_size: int) -> Iterator[Minibatch]:
         """Every row once, without augmentation, weighted so that the batches' losses add up."""
         generator = stream(self.seed, "whole")
-        for rows in torch.arange(self.rows).split(batch_size):
-            luck, x = torch.rand(len(rows), generator=generator), self.pool.inputs(rows)
+        batch_size = min(batch_size, self.pool.most_rows(self.stage.training.batch_size))
+        batches = torch.arange(self.rows).split(batch_size)
+        for rows, x in zip(batches, map(as_floats, self.pool.ahead(batches)), strict=True):
+            luck = torch.rand(len(rows), generator=generator)
             yield Minibatch(x, self._blocks(rows, luck, 1.0, x.dtype))
 
     def _blocks(

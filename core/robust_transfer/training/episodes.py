@@ -10,9 +10,10 @@ from robust_transfer.attacking import at_rest
 from robust_transfer.contracts import Stage, Threat
 from robust_transfer.nn import Box, MultiTask, enclose
 from robust_transfer.nn.multitask import nearest_mean_head
-from robust_transfer.randomness import stream
+from robust_transfer.randomness import derive, stream
 from robust_transfer.training.batches import Batches, Block, Minibatch
 from robust_transfer.training.objectives import Bounds, Head, Step
+from robust_transfer.training.pool import as_floats, read_rows
 
 
 class EpisodeBatches(Batches):
@@ -58,7 +59,8 @@ class EpisodeBatches(Batches):
                 rows[torch.randperm(len(rows), generator=generator)[: self.episodes.shots]]
                 for rows in (classes[c] for c in chosen.tolist())
             ]
-            x = task.inputs(torch.cat(parts))
+            draw = derive(generator.initial_seed(), "draw") if augment else None
+            x = as_floats(read_rows(task, torch.cat(parts), draw))
             y = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
             rows = sum(map(len, inputs)) + torch.arange(len(y))
             tensors = (rows, torch.zeros_like(y), y, x.new_full(y.shape, weight / len(y)))

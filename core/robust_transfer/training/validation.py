@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from robust_transfer.attacking import refusal
 from robust_transfer.contracts import AttackSetting, Stage, Task
+from robust_transfer.lazy.workers import ReadAhead
 from robust_transfer.nn.multitask import group_tasks
 from robust_transfer.training.batches import Block, Minibatch, row_weights
 from robust_transfer.training.objective_batch import BlockBatch
@@ -104,6 +105,9 @@ def target_among(stage: Stage, train: Task) -> int | None:
 
 
 def _taken_from(task: Task, train: Task) -> bool:
+    if train.lazy:
+        ours, theirs = task.lazy, train.lazy
+        return bool(ours and ours.source is theirs.source and ours.rows[0] in theirs.rows)
     for row in range(0, len(task), -(-len(task) // _ROWS_COMPARED)):
         same_label = train.inputs((train.y == task.y[row]).nonzero()[:, 0])
         if not (same_label == task.inputs(slice(row, row + 1))).flatten(1).all(dim=1).any():
@@ -121,6 +125,11 @@ class ValidationBatches(Dataset[Minibatch]):
         self.weight = row_weights(self.task, stage.training)
         batches = torch.arange(len(self.task)).split(stage.training.batch_size)
         self.shares = [rows[rank::ranks] for rows in batches]
+
+    def loader(self) -> DataLoader[Minibatch]:
+        if self.task.lazy:
+            return ReadAhead(self.__getitem__, range(len(self)), self.task.lazy.workers, again=True)
+        return DataLoader(self, batch_size=None)
 
     def __len__(self) -> int:
         return len(self.shares)

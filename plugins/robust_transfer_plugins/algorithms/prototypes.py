@@ -82,7 +82,7 @@ class Prototypes(MTRL):
 
 @torch.no_grad()
 def _class_means(body: nn.Module, task: Task) -> torch.Tensor:
-    features = torch.cat([body(task.inputs(rows)) for rows in torch.arange(len(task)).split(256)])
+    features = torch.cat([body(x) for _, x in task.batches(None if task.lazy else 256)])
     members = nn.functional.one_hot(task.y, len(task.classes or ())).to(features)
     return members.T @ features / members.sum(dim=0).clamp(min=1)[:, None]
 

@@ -184,7 +184,7 @@ class PSAT(HypothesisTransfer):
             "objective": traits_of(self.objective).plain_loss != "attacked",
             "regularizer": not confirmed_convexity(setup.regularizer),
             "free_bias": setup.head.free_bias,
-            "augment": task.augment is not None,
+            "augment": task.augment is not None or task.is_random,
         }
         return [name for name, departure in departs.items() if departure]
 

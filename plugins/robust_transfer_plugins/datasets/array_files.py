@@ -38,21 +38,21 @@ class Archive:
                 return _npy(file, member.file_size, where)
 
 
-def read_array(path: Path) -> Array:
-    """An .npy file, or an IDX file with or without gzip."""
-    limits.check_file(path)
+def read_array(path: Path, mapped: bool = False) -> Array:
+    """An .npy file, of any size if it is `mapped`, or an IDX file with or without gzip."""
+    limits.check_file(path, any_size=mapped)
     with limits.reading(path, "an array"), path.open("rb") as file:
         start = file.read(6)
         file.seek(0)
         if start == b"\x93NUMPY":
-            return _npy(file, path.stat().st_size, str(path))
+            return _npy(file, path.stat().st_size, str(path), path if mapped else None)
         if start.startswith(b"\x1f\x8b"):
             with gzip.open(file) as unpacked:
                 return _idx(unpacked, limits.most_expanded(path), path)
-        return _idx(file, path.stat().st_size, path)
+        return _idx(file, min(path.stat().st_size, limits.MAX_BYTES), path)
 
 
-def _npy(file: IO[bytes], size: int, where: str) -> Array:
+def _npy(file: IO[bytes], size: int, where: str, mapped: Path | None = None) -> Array:
     version = np.lib.format.read_magic(file)
     first = version == (1, 0)
     header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
@@ -63,6 +63,8 @@ def _npy(file: IO[bytes], size: int, where: str) -> Array:
         "Save it with a numeric or string type, as in array.astype(str).",
     )
     require(math.prod(shape) * dtype.itemsize <= size, f"{where} is cut short.")
+    if mapped and math.prod(shape):
+        return np.asarray(np.load(mapped, mmap_mode="r"))
     file.seek(0)
     return np.lib.format.read_array(file, allow_pickle=False)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +14,17 @@ from torch import Tensor
 from robust_transfer.contracts import Inputs, Tasks
 from robust_transfer.contracts.data import LabelType
 from robust_transfer.errors import InputError, choices, require
+from robust_transfer.lazy import ArrayRows, RowSource
+from robust_transfer.lazy.sources import plain
+from robust_transfer.lazy.workers import default_workers
+from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import Archive, read_array
 from robust_transfer_plugins.datasets.assembly import Rows
+from robust_transfer_plugins.datasets.holding import Streamable
 from robust_transfer_plugins.datasets.labels import MOST_INFERRED_CLASSES, Labelled
 from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing, spell
 from robust_transfer_plugins.datasets.splitting import USES, Layout, uses_of
+from robust_transfer_plugins.datasets.torch_data import TorchData
 
 _ROLES = ("x", "y", "task", "split", "group", "time")
 _LABEL_TYPES: dict[str, LabelType] = {"b": "boolean", "i": "integer", "u": "integer", "f": "float"}
@@ -29,7 +36,7 @@ _PAIRS = (("x_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_data", "{}_target"), ("{}_ima
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arrays(Labelled):
+class Arrays(Streamable, Labelled):
     """Arrays `x`, `y`, and optionally `task`, `split`, `group` or `time`, one entry a row."""
 
     path: Path | None = None
@@ -44,7 +51,7 @@ class Arrays(Labelled):
     group: Path | Any = None
     time: Path | Any = None
     dataset: Any = None
-    """From Python, a torch Dataset of (x, y) or (x, y, task)."""
+    """From Python, a torch Dataset of (x, y) or (x, y, task), a DataLoader or a data module."""
     layout: Literal["auto", "channels_first", "channels_last", "as_is"] = "auto"
     """Images become (channels, height, width). `as_is` keeps any shape."""
 
@@ -56,10 +63,12 @@ class Arrays(Labelled):
             require(role in _ROLES, f"keys has no {role!r}. {choices(role, _ROLES)}")
 
     def load(self, generator: torch.Generator) -> Tasks:
-        arrays, warnings = self._gather()
+        seed = generator.initial_seed()  # a draw from it would change the split
+        data = None if self.dataset is None else TorchData.of(self.dataset, self.stream is False)
+        arrays, warnings, streams = self._gather(data, seed)
         where = f"{self.path}: " if self.path else "data."
         require("y" in arrays, "data.y is required with data.x.")
-        raw = _inputs(arrays.pop("x"), f"{where}x")
+        raw = _inputs(arrays.pop("x"), f"{where}x", convert=not streams)
         layout = _layout(raw.shape, self.layout, f"{where}x")
         x = _arranged(raw, layout)
         notes = []
@@ -83,10 +92,24 @@ class Arrays(Labelled):
             "bytes": bool(x.dtype == np.uint8),
         }
         inputs = Inputs(x.shape[1:], names, encoding=encoding)
-        built = self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
+        if data:
+            data.source.arrange = partial(_arranged, layout=layout)
+        if streams:
+            source: RowSource = data.source if data else ArrayRows(x)
+            read = self.lazy_reader(plan, source, seed, data.random if data else None)
+            built = self.build(plan, read, inputs)
+        else:
+            built = self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
+            if data and self.stream is None:
+                built = data.redrawing(built, plan, seed)
         label_type = _LABEL_TYPES.get(columns["y"].dtype.kind, "text")
         hint = "If you know each row's time or group, give the array data.time or data.group."
         advice = {} if built.caveats else {"dependence": hint}
+        if self.layout == "auto" and raw.ndim == 3:
+            advice["shape"] = (
+                f"Each row of shape {raw.shape[1:]} was read as an image of shape {x.shape[1:]}. "
+                "If it is a series, set data.layout to as_is (layout: as_is)."
+            )
         return replace(built, label_type=label_type, advice=advice)
 
     @staticmethod
@@ -121,8 +144,10 @@ class Arrays(Labelled):
         )
         return torch.from_numpy(x.copy()), [str(row) for row in range(len(x))]
 
-    def _gather(self) -> tuple[dict[str, Array], list[str]]:
-        """The arrays by role, and warnings."""
+    def _gather(
+        self, data: TorchData | None, seed: int
+    ) -> tuple[dict[str, Array], list[str], bool]:
+        """The arrays by role, warnings, and whether the inputs are streamed."""
         arrays: dict[str, Array] = {}
         warnings = []
         if self.path is not None:
@@ -133,11 +158,32 @@ class Arrays(Labelled):
                     f"{self.path} has arrays that are not used: {listing(unused, 30)}. data.keys "
                     f"gives a role ({', '.join(_ROLES)}) to an array that covers all the rows."
                 )
-        if self.dataset is not None:
-            arrays = _from_dataset(self.dataset)
         given = {role: getattr(self, role) for role in _ROLES}
-        arrays |= {r: _array(v, f"data.{r}") for r, v in given.items() if v is not None}
-        return arrays, warnings
+        own = {r: _array(v, f"data.{r}") for r, v in given.items() if v is not None}
+        if data:
+            source = data.source
+            streams = self.streams(len(source), source.shape, source.dtype.itemsize)
+            return self._from_torch(data, seed, streams) | own, list(data.warnings), streams
+        x = (arrays := arrays | own)["x"]
+        # An array that is in memory already gains nothing from being streamed.
+        large = self.streams(1, x.shape, 1 if x.dtype == np.uint8 else 4)
+        streams = large and bool(self.stream or ArrayRows(x).is_mapped)
+        if not streams and ArrayRows(x).is_mapped:
+            limits.check_size(x.nbytes, "data.x: holding the array")
+        return arrays, warnings, streams
+
+    def _from_torch(self, data: TorchData, seed: int, streams: bool) -> dict[str, Array]:
+        """If the inputs are streamed, `x` has only their shape and type."""
+        source, first = data.source, data.source.first[0]
+        if not streams:
+            limits.check_size(len(source) * first.nbytes, "data.dataset: holding the inputs")
+            x, *others = source.columns(range(len(source)), seed)
+        else:
+            x = np.broadcast_to(first, (len(source), *first.shape))
+            others = [] if self.y is not None else source.other_columns(seed, default_workers())
+        source.labels = others[0] if self.y is None else None
+        arrays = dict(zip(_ROLES, (x, *others), strict=False))
+        return arrays if data.split is None else arrays | {"split": data.split}
 
     def _labels(self, y: Array) -> tuple[Names | Array, str]:
         if y.dtype.kind not in "iuf":
@@ -205,47 +251,17 @@ def _refuse_missing_names(array: Array, what: str) -> None:
             raise InputError(f"{what} has a missing value, {spell(array[row])!r}, at index {row}.")
 
 
-def _from_dataset(dataset: Any) -> dict[str, Array]:
-    iterable = isinstance(dataset, torch.utils.data.IterableDataset)
-    require(
-        iterable or (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")),
-        f"data.dataset must be a torch Dataset, not {type(dataset).__name__}.",
-    )
-    items = list(dataset) if iterable else [dataset[index] for index in range(len(dataset))]
-    require(
-        items and all(isinstance(item, tuple | list) and len(item) in (2, 3) for item in items),
-        "data.dataset must yield (x, y) or (x, y, task), and cannot be empty.",
-    )
-    arrays = {}
-    for role, values in zip(_ROLES, zip(*items, strict=False), strict=False):
-        rows = [np.asarray(_plain(value)) for value in values]
-        odd = next((i for i, row in enumerate(rows) if row.shape != rows[0].shape), 0)
-        require(
-            not odd,
-            f"data.dataset: {role} has shape {rows[0].shape} in item 0, "
-            f"but {rows[odd].shape} in item {odd}.",
-        )
-        arrays[role] = np.stack(rows)
-    return arrays
-
-
-def _plain(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
-
-
 def _array(value: Any, key: str) -> Array:
     if isinstance(value, str | Path):
         require(
             not Path(value).name.startswith("<"),
             f"{key} was a Python object, which a run does not store. Pass it again.",
         )
-        return read_array(Path(value))
+        return read_array(Path(value), mapped=key == "data.x")
     try:
         if hasattr(value, "columns") and key == "data.x":
             return np.asarray(value.to_numpy(dtype=np.float32, na_value=np.nan))
-        array = np.asarray(_plain(value))
+        array = np.asarray(plain(value))
         if array.dtype == object and array.ndim:
             for row, item in enumerate(array.flat):
                 absent = item is None or str(item) in ("nan", "<NA>", "NaT")
@@ -259,11 +275,12 @@ def _array(value: Any, key: str) -> Array:
     return array
 
 
-def _inputs(x: Array, what: str) -> Array:
+def _inputs(x: Array, what: str, convert: bool = True) -> Array:
+    """Without `convert`, no value is read."""
     require(x.dtype.kind in "biuf", f"{what} must hold real numbers, not {x.dtype}.")
     require(x.ndim and x.size, f"{what} is empty, with shape {x.shape}.")
     x = x[:, None] if x.ndim == 1 else x
-    if x.dtype == np.uint8:
+    if x.dtype == np.uint8 or not convert:
         return x
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False)

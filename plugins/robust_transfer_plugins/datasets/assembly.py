@@ -279,13 +279,14 @@ def _shared_groups(groups: Array | None, test: Part, sources: Sequence[Part]) ->
 
 
 def tasks_of(parts: Sequence[Part], read: Callable[[Array], Tensor]) -> list[Task]:
-    """Tasks with identical inputs get one `x` object."""
+    """Tasks with identical inputs get one `x` object. Streamed ones must be the same rows."""
     sizes = Counter(len(part.rows) for part in parts)
     seen: dict[bytes, Tensor] = {}
     tasks = []
     for part in parts:
         x = read(part.rows)
         if sizes[len(part.rows)] > 1:
-            x = seen.setdefault(hashlib.blake2b(x.contiguous().numpy().data).digest(), x)
+            values = x.contiguous().numpy() if isinstance(x, Tensor) else part.rows.copy()
+            x = seen.setdefault(hashlib.blake2b(values.data).digest(), x)
         tasks.append(part.task(x))
     return tasks

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from robust_transfer.contracts import Task
+from robust_transfer.contracts.data import sampled
 from robust_transfer.errors import require
 
 
@@ -46,8 +47,9 @@ class Augmentation:
         )
         augmenter = Augmenter(self)
         if self.noise:
-            step = -(-sum(map(len, tasks)) // 4096)
-            x = torch.cat([task.inputs(slice(None, None, step)) for task in tasks])
+            tasks_read = sampled(tasks)
+            step = -(-sum(map(len, tasks_read)) // 4096)
+            x = torch.cat([task.inputs(slice(None, None, step)) for task in tasks_read])
             deviation = self.noise * x.std(dim=0, correction=0)
             deviation.view(-1)[list(fixed)] = 0
             augmenter = Augmenter(self, (deviation, x.amin(dim=0), x.amax(dim=0)))

@@ -1,5 +1,6 @@
 """Finding image files in a folder or a zip, and decoding them. A zip is never extracted."""
 
+import hashlib
 import io
 import os
 import unicodedata
@@ -8,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -34,11 +35,12 @@ class ImageFiles:
         self.path = path
         self._zip: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}
+        self._zipped, self._opened_by = False, 0
         self._root = path
         if path.is_dir():
             found = list(_walk(path))
         else:
-            limits.check_file(path)
+            limits.check_file(path, any_size=True)
             if path.suffix.casefold() in SUFFIXES:
                 self._root, found = path.parent, [path.name]
             else:
@@ -46,13 +48,9 @@ class ImageFiles:
                     path.suffix.casefold() == ".zip" or zipfile.is_zipfile(path),
                     f"{path} is not a folder, a zip or an image file.",
                 )
-                with limits.reading(path, "a zip"):
-                    self._zip = zipfile.ZipFile(path)
-                    limits.check_zip(self._zip, path)
-                members = [member for member in self._zip.infolist() if not member.is_dir()]
-                self._members = {_name(member): member for member in members}
+                self._zipped = True
+                self._archive()
                 found = list(self._members)
-                require(len(found) == len(members), f"{path} holds two files of one name.")
         found = [name for name in found if not any(map(_is_clutter, parts(name)))]
         found.sort(key=lambda name: "\0".join(parts(name)))
         self.names = [name for name in found if name.casefold().endswith(SUFFIXES)]
@@ -65,6 +63,31 @@ class ImageFiles:
     def __exit__(self, *_: object) -> None:
         if self._zip:
             self._zip.close()
+        self._zip = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_zip": None, "_members": {}, "_opened_by": 0}
+
+    def __call__(self, row: int) -> "Image":
+        return self.image(self.names[row])
+
+    @property
+    def identity(self) -> str:
+        """A hash of the names, which does not change when the folder is moved."""
+        return hashlib.sha256("\0".join(self.names).encode(errors="replace")).hexdigest()
+
+    def _archive(self) -> zipfile.ZipFile:
+        if self._zip is None:
+            with limits.reading(self.path, "a zip"):
+                self._zip = zipfile.ZipFile(self.path)
+                limits.check_zip(self._zip, self.path, any_size=True)
+            members = [member for member in self._zip.infolist() if not member.is_dir()]
+            self._members = {_name(member): member for member in members}
+            require(len(self._members) == len(members), f"{self.path} holds two files of one name.")
+        elif self._opened_by != os.getpid():  # forked workers would share a position in the file
+            self._zip.fp = self.path.open("rb")
+        self._opened_by = os.getpid()
+        return self._zip
 
     def image(self, name: str) -> "Image":
         """Upright and opaque, in the mode L or RGB."""
@@ -73,7 +96,8 @@ class ImageFiles:
         where = f"{self._root}{os.sep}{name}"
         with limits.reading(where, "an image"), warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            source = io.BytesIO(self._zip.read(self._members[name])) if self._zip else where
+            archive = self._archive() if self._zipped else None
+            source = io.BytesIO(archive.read(self._members[name])) if archive else where
             with Image.open(source, formats=_FORMATS) as image:
                 require(
                     image.width * image.height <= limits.MAX_PIXELS,

@@ -27,7 +27,7 @@ class Images(Pictures):
     @contextmanager
     def album(self) -> Iterator[Album]:
         with ImageFiles(self.path) as files:
-            yield _rows(files), lambda row: files.image(files.names[row])
+            yield _rows(files), files
 
 
 def _rows(files: ImageFiles) -> Rows:

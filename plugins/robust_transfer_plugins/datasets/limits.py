@@ -21,7 +21,7 @@ FREE_EXPANSION_BYTES = 256 * 2**20
 """Contents up to this size pass at any ratio, since blank images and sparse arrays pack tightly."""
 
 
-def check_file(path: Path) -> None:
+def check_file(path: Path, any_size: bool = False) -> None:
     if not path.exists():
         with reading(path.parent, "a folder"):
             beside = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -29,7 +29,7 @@ def check_file(path: Path) -> None:
         raise InputError(f"{path} does not exist. {hint if hint.startswith('Did') else ''}".strip())
     require(path.is_file(), f"{path} is not a file.")
     require(path.stat().st_size, f"{path} is empty.")
-    check_size(path.stat().st_size, str(path))
+    check_size(0 if any_size else path.stat().st_size, str(path))
 
 
 def check_size(size: int, what: str) -> None:
@@ -38,20 +38,22 @@ def check_size(size: int, what: str) -> None:
     )
 
 
-def most_expanded(path: Path) -> int:
-    return min(MAX_BYTES, max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size))
+def most_expanded(path: Path, any_size: bool = False) -> int:
+    most = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size)
+    return most if any_size else min(MAX_BYTES, most)
 
 
-def check_zip(archive: zipfile.ZipFile, path: Path) -> None:
+def check_zip(archive: zipfile.ZipFile, path: Path, any_size: bool = False) -> None:
     """Judge by the declared sizes, past which `zipfile` does not read."""
     members = archive.infolist()
     require(len(members) <= MAX_FILES, f"{path} holds more than the limit of {MAX_FILES:,} files.")
-    size = sum(member.file_size for member in members)
+    size, most = sum(member.file_size for member in members), most_expanded(path, any_size)
     require(
-        size <= most_expanded(path),
-        f"{path} expands to {size:,} bytes, above the limit of {most_expanded(path):,} for an "
+        size <= most,
+        f"{path} expands to {size:,} bytes, above the limit of {most:,} for an "
         "archive of its size. If it is sound, unpack it or save it uncompressed.",
     )
+    check_size(max((member.file_size for member in members), default=0), f"A file in {path}")
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from robust_transfer.contracts.data import Dataset, Doubt, Inputs, NewRows, Tasks
-from robust_transfer.errors import require
+from robust_transfer.errors import InputError, require
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import read_array
 from robust_transfer_plugins.datasets.arrays import Arrays
-from robust_transfer_plugins.datasets.assembly import Assembly, Rows, tasks_of
+from robust_transfer_plugins.datasets.assembly import Rows, Splits, tasks_of
+from robust_transfer_plugins.datasets.holding import Streamable, rows_in
 from robust_transfer_plugins.datasets.image_files import PEAK, ImageFiles, has_colour, pixels
 from robust_transfer_plugins.datasets.names import Array, Names
 
@@ -33,7 +34,7 @@ Album = tuple[Rows, Callable[[int], "Image"]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pictures(Assembly):
+class Pictures(Streamable):
     size: int | tuple[int, int] | None = None
     """A side, or [height, width], to resize to. None: the most common size, up to 256."""
     crop: int | None = None
@@ -61,8 +62,6 @@ class Pictures(Assembly):
         with self.album() as (rows, image):
             plan = self.plan(rows, generator)
             shape = self._shape(image, plan.reference)
-            parts = (*plan.sources, *plan.source_tests, *plan.target.values())
-            _check_size(sum(len(part.rows) for part in parts), shape)
             seen: Counter[str] = Counter()
             exposure = _Exposure(image)
 
@@ -73,16 +72,34 @@ class Pictures(Assembly):
                 return found
 
             inputs = Inputs(shape, encoding={"crop": self.crop})
-            tasks = self.build(
-                plan, lambda chosen: stack(watched, chosen, shape, self.crop), inputs
-            )
-        note = f"Images have the shape {shape} and lie in [0, 1]; {seen['resized']:,} were resized."
+            tasks = self.build(plan, self._reader(plan, image, watched, shape), inputs)
+        resized = f"{seen['resized']:,} were resized"
+        if self.streams(rows_in(plan), shape, 1):
+            resized = "any of another size are resized"
+        note = f"Images have the shape {shape} and lie in [0, 1]; {resized}."
         warnings = (*tasks.warnings, *exposure.warnings("images"))
         tasks = replace(tasks, notes=(*tasks.notes, note), warnings=warnings)
         if seen["greyed"]:
             warning = f"{seen['greyed']:,} colour images are read as grey, like most of the others."
             tasks = replace(tasks, warnings=(*tasks.warnings, f"{warning} See data.channels."))
         return self._with_source(tasks, generator)
+
+    def _reader(
+        self,
+        plan: Splits,
+        image: Callable[[int], "Image"],
+        watched: Callable[[int], "Image"],
+        shape: tuple[int, ...],
+    ) -> Callable[[Array], Tensor]:
+        """`watched` decodes every image that is held, and a sample of those that are streamed."""
+        if not self.streams(rows_in(plan), shape, 1):
+            _check_size(rows_in(plan), shape)
+            return lambda rows: stack(watched, rows, shape, self.crop)
+        _check_size(min(rows_in(plan), _SURVEYED), shape)
+        for row in _surveyed(plan.reference) if plan.sources or plan.target else ():
+            watched(row)
+        identity = image.identity if isinstance(image, ImageFiles) else ""
+        return self.lazy_reader(plan, _PictureRows(image, shape, self.crop, identity))
 
     @staticmethod
     def read_new_rows(source: Any, inputs: Inputs) -> NewRows:
@@ -114,7 +131,7 @@ class Pictures(Assembly):
         sizes: Counter[tuple[int, int]] = Counter()
         colour = False
         if self.size is None or self.channels is None:
-            for row in reference[:: -(-len(reference) // _SURVEYED)]:
+            for row in _surveyed(reference):
                 found = image(row)
                 sizes[_cropped(found, self.crop)] += 1
                 colour = colour or has_colour(found)
@@ -130,16 +147,15 @@ class Pictures(Assembly):
         if not isinstance(self.source, Pictures):
             return tasks
         source = replace(self.source, source_size=self.source.source_size or self.source_size)
+        source = replace(source, stream=self.stream) if source.stream is None else source
         inputs = tasks.described_inputs
         with source.album() as (rows, image):
             if rows.tasks is None and isinstance(rows.labels, Names):
                 rows = replace(rows, tasks=Names(np.zeros_like(rows.labels.codes), ("source",)))
             plan = source.plan_as_sources(rows, int(torch.randint(2**62, (), generator=generator)))
             exposure = _Exposure(image)
-            used, held = (
-                tasks_of(parts, lambda at: stack(exposure.image, at, inputs.shape, source.crop))
-                for parts in (plan.sources, plan.source_tests)
-            )
+            read = source._reader(plan, image, exposure.image, inputs.shape)
+            used, held = (tasks_of(parts, read) for parts in (plan.sources, plan.source_tests))
         for task in used:
             require(task.y.unique().numel() > 1, f"data.source: {task.name!r} has only one class.")
         taken = {task.name for task in (tasks.train, *tasks.sources)}
@@ -155,6 +171,29 @@ class Pictures(Assembly):
             notes=(*tasks.notes, *(f"Source: {note}" for note in plan.notes)),
             warnings=(*tasks.warnings, *plan.warnings, *exposure.warnings("source images")),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class _PictureRows:
+    image: Callable[[int], "Image"]
+    shape: tuple[int, ...]
+    crop: int | None
+    identity: str
+
+    dtype = torch.uint8
+
+    def read(self, rows: Sequence[int], seed: int) -> Tensor:
+        try:
+            return stack(self.image, np.asarray(rows), self.shape, self.crop)
+        except InputError as error:
+            raise InputError(
+                f"{error} Put a sound image in its place, under the same name: a run that it "
+                "stopped can then be resumed."
+            ) from error
+
+
+def _surveyed(rows: Array) -> Array:
+    return rows[:: -(-len(rows) // _SURVEYED)]
 
 
 class _Exposure:

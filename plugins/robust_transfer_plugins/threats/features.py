@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robust_transfer import InputError
 from robust_transfer.contracts import Inputs, Task, Tasks
+from robust_transfer.contracts.data import sampled
 from robust_transfer.errors import choices, require
 
 Domain = tuple[float, float] | tuple[tuple[float, float], ...] | None
@@ -171,4 +172,5 @@ def indicators(tasks: Tasks, free: Tensor, fixed: Sequence[int]) -> list[str]:
 
 
 def _flat_rows(tasks: Iterable[Task]) -> Tensor:
-    return torch.cat([task.inputs().flatten(1) for task in {id(t.x): t for t in tasks}.values()])
+    pools = sampled(list({id(task.x): task for task in tasks}.values()))
+    return torch.cat([task.inputs().flatten(1) for task in pools])

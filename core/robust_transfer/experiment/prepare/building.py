@@ -8,7 +8,7 @@ from robust_transfer.auxiliary import Library, gather
 from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.config.convert import Converter, check_keys
 from robust_transfer.config.layers import ConfigSource, Layer, read
-from robust_transfer.config.runtime import TrackingConfig
+from robust_transfer.config.runtime import TrackingConfig, TrainerConfig
 from robust_transfer.config.schema import Config
 from robust_transfer.contracts import Dataset, FromAuxiliary, Setup, Situation, Tasks, Threat
 from robust_transfer.contracts.algorithm_abilities import uses_auxiliary
@@ -27,6 +27,7 @@ from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import fingerprint
 from robust_transfer.experiment.prepare.ranking import check_ranking
 from robust_transfer.experiment.prepare.screening import screen
+from robust_transfer.experiment.prepare.streamed import with_streaming_notes
 from robust_transfer.experiment.prepare.threats import (
     fit_threat,
     threat_advice,
@@ -34,6 +35,7 @@ from robust_transfer.experiment.prepare.threats import (
 )
 from robust_transfer.experiment.prepare.units import bytes_fit_domain, with_bytes_as_they_are
 from robust_transfer.experiment.reuse.loading import stored_model
+from robust_transfer.lazy.workers import default_workers
 from robust_transfer.randomness import isolated, stream
 from robust_transfer.registry import Registry, discover
 
@@ -53,6 +55,15 @@ def prepare_tasks(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
 
     A config that names no algorithm gets the most suitable one that accepts all of its settings.
     """
+    try:
+        return _default_job(layer, registry, tasks)
+    except InputError as error:
+        if "shape" not in tasks.advice or "shape" not in str(error):
+            raise
+        raise type(error)(f"{error} {tasks.advice['shape']}") from error
+
+
+def _default_job(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
     library = _library(layer, registry, tasks)
     situation, settings = _situation(layer, registry, tasks, library), layer.values.get("algorithm")
 
@@ -90,7 +101,9 @@ def load_tasks(layer: Layer, registry: Registry, bytes_as_is: bool | None = None
     with isolated(seed, "data"):
         tasks: Tasks = dataset.load(stream(seed, "data"))
     check_tasks(tasks, registry.name_of(dataset))
-    tasks = screen(tasks)
+    trainer = convert(values.get("trainer") or {}, TrainerConfig, "trainer")
+    workers = default_workers(trainer.devices) if trainer.workers is None else trainer.workers
+    tasks = with_streaming_notes(screen(tasks), workers)
     as_is = bytes_fit_domain(tasks, threat) if bytes_as_is is None else bytes_as_is
     return with_bytes_as_they_are(tasks) if as_is else tasks
 

@@ -3,7 +3,9 @@
 from dataclasses import fields, is_dataclass
 
 import torch
+from torch import nn
 
+from robust_transfer.adapter.tokens import refuse_tokens
 from robust_transfer.attacking import check_attack
 from robust_transfer.config.schema import Config
 from robust_transfer.contracts import (
@@ -14,11 +16,12 @@ from robust_transfer.contracts import (
     Setup,
     Task,
     Tasks,
+    Threat,
     Training,
     kinds_of,
 )
 from robust_transfer.contracts.algorithm_abilities import ChecksTasks
-from robust_transfer.errors import InputError, PluginError, require
+from robust_transfer.errors import InputError, PluginError, cause_of, require
 from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.nn import is_affine, unknown_layers
 from robust_transfer.randomness import isolated
@@ -49,7 +52,9 @@ def check_tasks(tasks: Tasks, name: str) -> None:
             task.x.dtype in (torch.float32, torch.uint8),
             f"{where} must hold float32 or uint8 inputs.",
         )
-        if id(task.x) not in seen and task.x.is_floating_point():
+        if task.lazy:  # each read checks its values. The first should come before the run
+            task.extremes()
+        elif id(task.x) not in seen and task.x.is_floating_point():
             require(
                 torch.stack(task.x.aminmax()).isfinite().all(),
                 f"{where} holds NaN or infinite inputs.",
@@ -88,6 +93,7 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
 
     with isolated(0):
         body = config.representation.build(target.shape)
+        _try_representation(body, registry.name_of(config.representation), tasks)
     warnings = check_evaluation(config, tasks, registry, is_affine(body))
     trainings = trainings_of(config.algorithm)
     require(
@@ -124,10 +130,7 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
 def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: bool) -> list[str]:
     """The part of `check_job` that does not concern training."""
     threat, target, warnings = config.threat, tasks.train, []
-    if isinstance(threat, ChecksInputs):
-        for task in {id(task.x): task for task in every_task(tasks)}.values():
-            extremes = torch.stack(task.x.aminmax(dim=0))
-            threat.check(Task(task.name, extremes, task.y[:2], None).inputs())
+    check_domain(threat, tasks)
     require(
         config.evaluation.tolerance is None or target.kind == "regression",
         f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
@@ -140,6 +143,27 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
         setting = AttackSetting(threat, target.kind, linear, seeks_errors=True)
         warnings += check_attack(attack, registry.name_of(attack), setting)
     return warnings
+
+
+def check_domain(threat: Threat, tasks: Tasks) -> None:
+    if isinstance(threat, ChecksInputs):
+        for task in {id(task.x): task for task in every_task(tasks)}.values():
+            threat.check(Task(task.name, task.extremes(), task.y[:2], None).inputs())
+
+
+def _try_representation(body: nn.Module, name: str, tasks: Tasks) -> None:
+    """Try it on two rows, where tokens or the inputs' layout may not suit it."""
+    what, x = f"The representation {name!r}", tasks.train.inputs(slice(2))
+    if not isinstance(body, nn.Module):
+        return
+    refuse_tokens(body.eval(), x, what)
+    if "shape" in tasks.advice:
+        try:
+            body(x.clone())
+        except Exception as error:  # a plugin's forward may raise anything
+            raise InputError(
+                f"{what} fails on inputs of shape {tasks.train.shape} ({cause_of(error)})."
+            ) from error
 
 
 def trainings_of(algorithm: object) -> list[Training]:

@@ -21,11 +21,17 @@ _PACKAGES = ("robust-transfer", "torch", "pytorch-lightning", "mlflow", "numpy",
 _version = cache(metadata.version)  # it parses a long file each time
 
 
-def fingerprint(tasks: Iterable[Task]) -> str:
-    """A SHA-256 of the tasks' inputs, labels and classes, in order."""
+def fingerprint(tasks: Iterable[Task], complete: bool = False) -> str:
+    """A SHA-256 of the tasks' inputs, labels and classes, in order.
+
+    Of streamed inputs it covers only an outline, unless it is `complete`. It then reads them all,
+    and equals that of the same inputs in memory.
+    """
     digest, inputs = hashlib.sha256(), {}
     for task in tasks:
-        if id(task.x) not in inputs:
+        if task.lazy:
+            inputs[id(task.x)] = task.lazy.survey().sha256 if complete else task.lazy.outline
+        elif id(task.x) not in inputs:
             inputs[id(task.x)] = hashlib.sha256(task.x.contiguous().numpy().data).digest()
         digest.update(inputs[id(task.x)] + repr((tuple(task.x.shape), task.classes)).encode())
         digest.update(task.y.contiguous().numpy().data)

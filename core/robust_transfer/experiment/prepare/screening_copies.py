@@ -10,6 +10,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from robust_transfer.bounds.independence import row_keys
 from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.experiment.prepare.screening_patterns import Array
 from robust_transfer.theory.negligible import could_shift_bracket, could_widen_bracket
@@ -29,7 +30,10 @@ def copies(tasks: Tasks) -> Iterator[tuple[str, bool]]:
     }
     parts = [test, *(task for group in others.values() for task in group)]
     uses = np.repeat(list(others), [sum(map(len, group)) for group in others.values()])
-    hashes = _hashes(parts)
+    if any(part.lazy and not part.lazy.surveyed for part in parts):
+        return  # a caveat stands in for this check until every streamed row has been read
+    decoded = len(test.shape) > 1 and any(part.lazy for part in parts)  # not to read them again
+    hashes = torch.cat(list(map(row_keys, parts))).numpy() if decoded else _hashes(parts)
     seen, repeats = _coincidences(hashes, rows)
     if not seen and not repeats:
         return

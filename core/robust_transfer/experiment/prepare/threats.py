@@ -16,6 +16,7 @@ from robust_transfer.contracts import (
     Tasks,
     Threat,
 )
+from robust_transfer.contracts.data import sampled
 from robust_transfer.training.digest import digest
 
 _SAMPLED_ROWS = 256
@@ -47,7 +48,7 @@ def fit_threat(threat: Threat, tasks: Tasks) -> FittedThreat:
 
 
 def _fitted_blindly(threat: DependsOnData, tasks: Tasks) -> Threat | None:
-    train = tasks.train
+    (train,) = sampled([tasks.train])
     blank = Task(train.name, torch.zeros_like(train.x), torch.zeros_like(train.y), train.classes)
     inputs = replace(tasks.described_inputs, encoding={})  # it holds the training rows' ranges
     try:
@@ -72,9 +73,9 @@ def feature_budgets(threat: Threat, task: Task) -> Tensor | None:
 
     None if the inputs are not flat, or the threat has no enclosing box.
     """
-    x = _sample(task).double()
-    if x.ndim != 2:
+    if len(task.shape) != 1:
         return None
+    x = _sample(task).double()
     if isinstance(threat, Enclosed):
         lower, upper = threat.enclosure(x)
         return torch.maximum(upper - x, x - lower).amax(dim=0)

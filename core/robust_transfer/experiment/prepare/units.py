@@ -9,11 +9,11 @@ from robust_transfer.experiment.prepare.checks import every_task
 
 def bytes_fit_domain(tasks: Tasks, threat: Threat) -> bool:
     """Whether the inputs are bytes that lie in the threat's domain as they stand."""
-    pools = {id(task.x): task.x for task in every_task(tasks)}.values()
-    if any(x.is_floating_point() for x in pools):
+    pools = {id(task.x): task for task in every_task(tasks)}.values()
+    if any(task.x.is_floating_point() for task in pools):
         return False
     threat = threat.for_tasks(tasks) if isinstance(threat, DependsOnData) else threat
-    return all(in_own_units(threat, x) for x in pools)
+    return all(in_own_units(threat, task.extremes()) for task in pools)
 
 
 def with_bytes_as_they_are(tasks: Tasks) -> Tasks:
@@ -21,7 +21,7 @@ def with_bytes_as_they_are(tasks: Tasks) -> Tasks:
     pools = {key: x.float() for key, x in {id(t.x): t.x for t in every_task(tasks)}.items()}
 
     def converted(task: Task) -> Task:
-        return replace(task, x=pools[id(task.x)])
+        return task.converted(pools[id(task.x)])
 
     inputs = tasks.described_inputs
     return replace(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robust_transfer.attacking import refusal
 from robust_transfer.contracts import AttackSetting, Fitted, FromScratch, Task
 from robust_transfer.evaluation import Plan, Report, assess
-from robust_transfer.evaluation.subject import outputs_of, placement
+from robust_transfer.evaluation.chunks import attacked_outputs
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.nn import MultiTask, is_affine
 from robust_transfer.randomness import stream
@@ -38,11 +38,7 @@ def split_metrics(split: str, report: Report, task: Task, model: nn.Module) -> d
     if task.classes is None:
         metrics["clean_rmse"] = _rmse(report.outputs, task)
         if report.attacked_loss is not None:
-            device, dtype = placement(model, task.x)
-            batches = report.adversarial.split(256)
-            with torch.no_grad():
-                outputs = [outputs_of(model, x.to(device, dtype)).cpu() for x in batches]
-            metrics["attacked_rmse"] = _rmse(torch.cat(outputs), task)
+            metrics["attacked_rmse"] = _rmse(attacked_outputs(report, model), task)
     return {f"target/{split}/{name}": value for name, value in metrics.items()}
 
 

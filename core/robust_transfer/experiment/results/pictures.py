@@ -15,10 +15,12 @@ SHOWN = 8
 
 def draw_examples(path: Path, task: Task, report: Report, threat: str) -> None:
     """Rows that the attack broke, then rows that survived it."""
-    flipped = (report.broken & ~report.wrong).nonzero()[: SHOWN // 2, 0]
-    others = torch.cat([(~report.broken).nonzero()[:SHOWN, 0], report.wrong.nonzero()[:SHOWN, 0]])
-    rows = torch.cat([flipped, others])[:SHOWN]
-    clean, attacked = task.inputs(rows).float(), report.adversarial[rows].float()
+    broken, wrong = report.broken[report.kept_rows], report.wrong[report.kept_rows]
+    flipped = (broken & ~wrong).nonzero()[: SHOWN // 2, 0]
+    others = torch.cat([(~broken).nonzero()[:SHOWN, 0], wrong.nonzero()[:SHOWN, 0]])
+    places = torch.cat([flipped, others])[:SHOWN]
+    rows = report.kept_rows[places]
+    clean, attacked = task.inputs(rows).float(), report.adversarial[places].float()
     is_image = clean.ndim == 3 or (clean.ndim == 4 and clean.shape[1] in (1, 3))
     width = 1.4 * max(len(rows), 5) + 1
     figure = Figure(figsize=(width, 5))

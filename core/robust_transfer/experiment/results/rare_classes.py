@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Task
 from robust_transfer.evaluation import Report
-from robust_transfer.evaluation.subject import outputs_of, placement
+from robust_transfer.evaluation.chunks import attacked_outputs
 
 
 def rare_class_metrics(report: Report, task: Task, model: nn.Module) -> dict[str, float]:
@@ -33,10 +33,7 @@ def _margins(report: Report, task: Task, model: nn.Module) -> dict[str, Tensor]:
     sign = 2 * task.y - 1
     margins = {"clean": sign * report.outputs[:, 0].double()}
     if report.attacked_error is not None:
-        device, dtype = placement(model, task.x)
-        with torch.no_grad():
-            found = [outputs_of(model, x.to(device, dtype)) for x in report.adversarial.split(256)]
-        margins["attacked"] = margins["clean"].minimum(sign * torch.cat(found)[:, 0].cpu())
+        margins["attacked"] = margins["clean"].minimum(sign * attacked_outputs(report, model)[:, 0])
     if report.certified_margins is not None:
         margins["certified"] = report.certified_margins
     return {level: m.nan_to_num(-torch.inf, neginf=-torch.inf) for level, m in margins.items()}

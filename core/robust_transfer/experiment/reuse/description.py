@@ -37,6 +37,6 @@ def _training_range(job: Job) -> list[list[float]]:
     """The lowest and highest value of each feature. An image has one range for all its pixels."""
     ends = []
     for task in {id(task.x): task for task in (*job.tasks.sources, job.tasks.train)}.values():
-        values = task.x if task.x.ndim == 2 else task.x.reshape(-1, 1)
+        values = task.extremes() if task.x.ndim == 2 else task.extremes().reshape(-1, 1)
         ends.append(replace(task, x=torch.stack(values.aminmax(dim=0))).inputs())
     return [end.tolist() for end in torch.cat(ends).aminmax(dim=0)]

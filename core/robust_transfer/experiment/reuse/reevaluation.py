@@ -23,6 +23,7 @@ from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job, load_tasks
 from robust_transfer.experiment.prepare.checks import check_evaluation, every_task
 from robust_transfer.experiment.prepare.provenance import FORMAT, fingerprint
+from robust_transfer.experiment.prepare.streamed import fully_checked
 from robust_transfer.experiment.prepare.threats import (
     fit_threat,
     threat_advice,
@@ -181,9 +182,9 @@ def _job(
     if left_out(provenance["plugin_files"], plugins):
         registry = _with_stand_ins(registry, layer.resolved())
     config: Config = Converter(registry, layer.folders).build(Config, layer.resolved(), "")
-    tasks = load_tasks(layer, registry, bytes_as_is)
+    tasks = fully_checked(load_tasks(layer, registry, bytes_as_is))
     require(
-        fingerprint(every_task(tasks)) == provenance["fingerprints"]["data"],
+        fingerprint(every_task(tasks), complete=True) == provenance["fingerprints"]["data"],
         f"The data is not that of the run {run_id}, so its test rows may have been trained on. "
         "If the same files have moved, give their new place, as in data.path=FILE.",
     )

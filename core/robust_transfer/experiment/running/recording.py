@@ -56,9 +56,14 @@ def run_name(job: Job, label: str | None = None) -> str:
 
 
 def record_inputs(run: "TrackedRun", job: Job) -> None:
-    """The resolved config, the data's fingerprints, and the versions of all code."""
+    """The resolved config, the data's fingerprints, and the versions of all code.
+
+    Once streamed rows have all been read, a second call records their complete fingerprints.
+    """
     config, code = resolved_config(job.config, job.layer, job.registry), code_versions(job.registry)
-    data = {"data": fingerprint(every_task(job.tasks)), "test": fingerprint([job.tasks.test])}
+    tasks = every_task(job.tasks)
+    read = all(task.lazy.surveyed for task in tasks if task.lazy)
+    data = {"data": fingerprint(tasks, read), "test": fingerprint([job.tasks.test], read)}
     run.log_params(as_params({key: value for key, value in config.items() if key != "baselines"}))
     run.set_tags(
         as_params({"fingerprint": data, "version": code["packages"], "plugin": code["plugins"]})

@@ -30,7 +30,7 @@ def predictor_solver(
 
 def head_solver(body: nn.Module, task: Task, training: Training, fit: Fit) -> HeadSolver:
     """The quickest solver for a head on a fixed body. Its model is `Sequential(Frozen, Linear)`."""
-    rows = _with_copies(task, fit.generator("augment"))
+    rows = None if task.is_random else _with_copies(task, fit.generator("augment"))
     if rows is not None and (convex := _convex(body, rows, training, fit.setup)):
         # Newton's last digits cost a step or two. With many classes they cost most of the time.
         tolerance = convex.tolerance if task.outputs == 1 else _MULTICLASS_TOLERANCE

@@ -143,7 +143,9 @@ def as_convex(
 ) -> ConvexSolver | None:
     """None where the problem is not convex, or is one that the solver does not know."""
     formula = confirmed_formula(setup.loss, task.kind, task.outputs)
-    plain = plain_loss(training, setup) and not (training.clean_weight or task.augment)
+    plain = plain_loss(training, setup) and not (
+        training.clean_weight or task.augment or task.is_random
+    )
     if not (formula and plain and predictor.top is None):
         return None
     trunk = [] if predictor.trunk is None else chain(predictor.trunk)
@@ -229,7 +231,7 @@ def _region(
         places[start], width = (width, shape), width + math.prod(shape)
         if len(task) * width > MOST_VALUES:
             return None
-        batches = (task.inputs(rows) for rows in torch.arange(len(task)).split(256))
+        batches = (x for _, x in task.batches(None if task.lazy else 256))
         if attacked:
             boxes = [enclose(part, Box.around(x, threat)) for x in batches]
             centres.append(torch.cat([box.centre.flatten(1) for box in boxes]))

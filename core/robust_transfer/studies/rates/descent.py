@@ -44,8 +44,8 @@ def obstacle(stage: Stage, fit: Fitter) -> str | None:
         return "its objective is not a plain loss, or it uses weight_decay, ema, keep or patience"
     if loss == "attacked" and not is_exact_on_linear(setup.attack):
         return "its attack is not exact_linear, or another that is exact"
-    if training.class_weight != "none" or training.clip_norm or first.augment:
-        return "it uses class_weight, clip_norm or augmentation"
+    if training.class_weight != "none" or training.clip_norm or first.augment or first.stored:
+        return "it uses class_weight, clip_norm, augmentation or streamed rows"
     if training.accumulate > 1:
         return "it accumulates gradients"
     alike = len({(len(task), task.kind) for task in tasks}) == 1

@@ -174,6 +174,8 @@ def refusal(tasks: Sequence[Task], setup: Setup) -> str | None:
         return f"needs flat inputs, not {target.shape}"
     if any(task.augment for task in tasks):
         return "does not use data.augment"
+    if any(task.stored for task in tasks):
+        return "needs rows that are in memory and have no random transforms"
     if not ball_of(setup.threat, target):
         return "needs a linf, l2 or l1 threat"
     constants = loss.constants(math.inf, target.kind, target.outputs)

@@ -1,0 +1,67 @@
+"""Finding the Datasets behind a torch DataLoader or a LightningDataModule."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, default_convert
+
+from robust_transfer.errors import require
+
+_LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
+_MOST_LISTED = 16 * 2**30
+
+
+def loaders_of(module: Any) -> dict[str, Any]:
+    """Lightning is not imported: its base class's loaders are known by their names."""
+    module.prepare_data()
+    loaders = {}
+    for use, name in _LOADERS.items():
+        method = getattr(module, name, None)
+        if method is None or getattr(method, "__qualname__", "").startswith("DataHooks."):
+            continue
+        if use != "validation":
+            module.setup("fit" if use == "train" else "test")
+        loader = method()
+        if isinstance(loader, list | tuple | dict):
+            require(len(loader) < 2, f"data.dataset: {name} must return one DataLoader.")
+            loader = next(iter(loader.values() if isinstance(loader, dict) else loader), None)
+        if loader is not None:
+            loaders[use] = loader
+    require("train" in loaders, "data.dataset is a data module with no train_dataloader.")
+    return loaders
+
+
+def dataset_behind(given: Any, what: str, warnings: list[str]) -> Any:
+    """A Dataset that can be indexed. A loader's batch size, order and workers are not used."""
+    if isinstance(given, DataLoader):
+        if given.collate_fn not in (default_collate, default_convert):
+            warnings.append("The DataLoader's collate_fn is not used: only its dataset is read.")
+        sampler = getattr(given.batch_sampler, "sampler", given.sampler)
+        # A sampler of some rows is how many programs divide one dataset between loaders.
+        rows = getattr(sampler, "indices", sampler)
+        chosen = isinstance(rows, list | tuple | range | np.ndarray | torch.Tensor)
+        given = Subset(given.dataset, sorted(map(int, rows))) if chosen else given.dataset
+    if isinstance(given, IterableDataset):
+        warnings.append(
+            f"{what} is an IterableDataset, so it is read once, into memory. Any random "
+            "transforms in it do not run again."
+        )
+        return _listed(given)
+    require(
+        hasattr(given, "__getitem__") and hasattr(given, "__len__"),
+        f"{what} must be a torch Dataset, a DataLoader or a LightningDataModule, "
+        f"not {type(given).__name__}.",
+    )
+    return given
+
+
+def _listed(dataset: IterableDataset[Any]) -> list[Any]:
+    items, size = [], 0
+    for item in dataset:
+        items.append(item)
+        size += getattr(item[0], "nbytes", 0) if isinstance(item, tuple | list) and item else 0
+        require(
+            size <= _MOST_LISTED, "An IterableDataset is held in memory, so its limit is 16 GiB."
+        )
+    return items

@@ -1,0 +1,47 @@
+"""Deciding which inputs are held in memory, and which are streamed."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from robust_transfer.lazy import LazyRows, RowSource
+from robust_transfer.lazy.rows import STREAMED_BYTES
+from robust_transfer_plugins.datasets.assembly import Assembly, Splits
+from robust_transfer_plugins.datasets.names import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streamable(Assembly):
+    stream: bool | None = None
+    """Read inputs when they are needed, instead of holding them. None: if they are over 1 GiB."""
+
+    def streams(self, rows: int, shape: Sequence[int], itemsize: int) -> bool:
+        if self.stream is not None:
+            return self.stream
+        return rows * math.prod(shape) * itemsize > STREAMED_BYTES
+
+    def lazy_reader(
+        self, plan: Splits, source: RowSource, seed: int = 0, random: Array | None = None
+    ) -> Callable[[Array], Tensor]:
+        """What `build` reads with. A small part of the target is held, unless it is `random`."""
+        row_bytes = math.prod(source.shape) * source.dtype.itemsize
+
+        def read(rows: Array) -> Tensor:
+            varies = random is not None and bool(random[rows].any())
+            x = LazyRows(source, torch.tensor(rows), seed, varies)
+            small = len(rows) * row_bytes <= STREAMED_BYTES // 16
+            in_target = any(rows is part.rows for part in plan.target.values())
+            held = small and in_target and not (self.stream or varies)
+            return x[:] if held else cast(Tensor, x)
+
+        return read
+
+
+def rows_in(plan: Splits) -> int:
+    return sum(
+        len(part.rows) for part in (*plan.sources, *plan.source_tests, *plan.target.values())
+    )
