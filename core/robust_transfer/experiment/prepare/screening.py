@@ -136,8 +136,9 @@ def _sample(tasks: Sequence[Task], order: Array | None = None) -> Sample:
     offset = 0
     for task in tasks:
         inside = (rows >= offset) & (rows < offset + len(task))
-        chosen = task.inputs(torch.from_numpy(rows[inside] - offset)).detach().cpu()
-        x[inside] = chosen.float().reshape(-1, width)[:, ::stride].numpy()
+        chosen, into = task.select(torch.from_numpy(rows[inside] - offset)), inside.nonzero()[0]
+        for batch, values in chosen.batches():
+            x[into[batch.numpy()]] = values.detach().cpu().float().reshape(-1, width)[:, ::stride]
         offset += len(task)
     classes = tasks[0].classes
     changes = np.count_nonzero(np.diff(y[order]))
