@@ -49,7 +49,7 @@ _HOMES = {
     "run": "experiment",
 }
 
-sys.meta_path.append(MovedModules())
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

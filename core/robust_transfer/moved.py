@@ -10,6 +10,7 @@ from types import ModuleType
 
 MOVED = {
     "bounds.estimators.estimate": "theory.estimate",
+    "bounds.providers.measured": "bounds.measured",
     "bounds.unseen": "bounds.independence",
     "experiment.checks": "experiment.prepare.checks",
     "experiment.choosing": "experiment.prepare.ranking",
@@ -35,6 +36,7 @@ MOVED = {
     "experiment.screening_patterns": "experiment.prepare.screening_patterns",
     "experiment.shards": "experiment.running.shards",
     "experiment.theory": "experiment.results.theory",
+    "nn.operations": "nn.capture.operations",
     "studies.affine": "studies.rates.affine",
     "studies.curves": "studies.rates.curves",
     "studies.descent": "studies.rates.descent",
@@ -56,7 +58,7 @@ MOVED = {
     "training.crew": "training.distributed",
     "training.keeping": "training.stage_cache",
 }
-_MOVED_FROM_BUILT_INS = {
+_INTO_CORE = {
     "algorithms.heads.attacked": "solvers.heads.attacked",
     "algorithms.heads.bank": "solvers.heads.bank",
     "algorithms.heads.learners": "solvers.heads.choice",
@@ -65,40 +67,63 @@ _MOVED_FROM_BUILT_INS = {
     "algorithms.transfer.descent": "solvers.heads.gradient",
     "algorithms.transfer.predictor": "solvers.heads.predictor",
 }
-_HOMES = {
-    f"{package}.{old}": f"robust_transfer.{new}"
-    for package, moved in (
-        ("robust_transfer", MOVED),
-        ("robust_transfer_plugins", _MOVED_FROM_BUILT_INS),
+_AMONG_BUILT_INS = {
+    "bounds.mtrl": "algorithms.mtrl_theory.bounds",
+    "bounds.pacbayes": "algorithms.pacbayes_theory.bounds",
+    "bounds.psat": "algorithms.psat_theory.bounds",
+    "bounds.rerm": "algorithms.arerm_theory.bounds",
+    "bounds.stability": "algorithms.arerm_theory.stability",
+}
+_OUT_OF_CORE = {
+    "bounds.anatomy": "quantities.anatomy",
+    "bounds.estimators": "quantities.estimators",
+    "bounds.estimators.best": "quantities.estimators.best",
+    "bounds.estimators.constants": "quantities.estimators.constants",
+    "bounds.estimators.diversity": "quantities.estimators.diversity",
+    "bounds.estimators.geometry": "quantities.estimators.geometry",
+    "bounds.estimators.heads": "quantities.estimators.heads",
+    "bounds.estimators.networks": "quantities.estimators.networks",
+    "bounds.estimators.rademacher": "quantities.estimators.rademacher",
+    "bounds.estimators.stability": "quantities.estimators.stability",
+    "bounds.hypothesis": "algorithms.transfer.parts",
+    "bounds.loss_constants": "quantities.loss_constants",
+    "bounds.provenance": "quantities.provenance",
+    "bounds.providers": "quantities",
+    "bounds.providers.classes": "algorithms.mtrl_theory.classes",
+    "bounds.providers.complexity": "algorithms.mtrl_theory.complexity",
+    "bounds.providers.diversity": "algorithms.mtrl_theory.diversity",
+    "bounds.providers.hypothesis": "algorithms.arerm_theory.quantities",
+    "bounds.providers.linear": "quantities.linear",
+    "bounds.providers.margin": "quantities.margin",
+    "bounds.providers.pacbayes": "algorithms.pacbayes_theory.quantities",
+    "bounds.providers.psat": "algorithms.psat_theory.quantities",
+    "bounds.providers.risk": "quantities.risk",
+    "bounds.providers.stability": "quantities.stability",
+    "bounds.providers.threat": "quantities.threat",
+    "training.trades": "objectives.trades",
+}
+_CORE, _BUILT_INS = "robust_transfer", "robust_transfer_plugins"
+HOMES = {
+    f"{old_package}.{old}": f"{new_package}.{new}"
+    for old_package, new_package, moved in (
+        (_CORE, _CORE, MOVED),
+        (_BUILT_INS, _CORE, _INTO_CORE),
+        (_BUILT_INS, _BUILT_INS, _AMONG_BUILT_INS),
+        (_CORE, _BUILT_INS, _OUT_OF_CORE),
     )
     for old, new in moved.items()
-}
-_BUILT_INS = "robust_transfer_plugins"
-_HOMES |= {
-    f"{_BUILT_INS}.bounds.{old}": f"{_BUILT_INS}.algorithms.{new}"
-    for old, new in (
-        ("mtrl", "mtrl_theory.bounds"),
-        ("pacbayes", "pacbayes_theory.bounds"),
-        ("psat", "psat_theory.bounds"),
-        ("rerm", "arerm_theory.bounds"),
-        ("stability", "arerm_theory.stability"),
-    )
-}
-_HOMES |= {
-    f"robust_transfer.bounds.{name}": f"{_BUILT_INS}.quantities.{name}"
-    for name in ("estimators", "provenance")
 }
 
 
 class MovedModules:
-    """An import hook. Python asks it only about modules that have no file."""
+    """An import hook. It comes first, or a moved package's files would load a second time."""
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _HOMES else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if name in HOMES else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        sys.modules[name] = import_module(_HOMES[name])
+        sys.modules[name] = import_module(HOMES[name])
