@@ -93,6 +93,11 @@ def rebuild(recipe: Mapping[str, Any], folders: Sequence[Path] = ()) -> nn.Modul
         if file.is_file() and _digest(file) == recipe["file"]["sha256"]:
             folders = [*folders, file.parent]
         module, _ = call_factory(str(recipe["factory"]), folders)
+    elif "obstacle" in recipe:
+        raise InputError(
+            f"The model's structure could not be stored: {recipe['obstacle']}. Its weights are in "
+            "weights.safetensors, in the model's folder."
+        )
     else:
         raise InputError(
             f"The model holds a live {recipe.get('live', 'module')} that nothing can build again. "

@@ -14,7 +14,7 @@ from robust_transfer.contracts import Algorithm, HasModelParts, HasSourceParts
 from robust_transfer.errors import InputError, PluginError, choices
 from robust_transfer.experiment.results.theory import evidence_of
 from robust_transfer.experiment.running.learning import Learner
-from robust_transfer.nn.graph import to_graph
+from robust_transfer.experiment.running.saving import storable_model
 from robust_transfer.registry import Registry
 
 
@@ -63,7 +63,7 @@ def _check_model(learner: Learner, model: nn.Module) -> None:
         "adapt changed what was transferred",
     )
     expect(torch.equal(again(x), outputs), "adapt must give the same model for the same seed")
-    to_graph(model)
+    storable_model(learner.job, model)
 
 
 def _check_claims(learner: Learner, model: nn.Module) -> None:

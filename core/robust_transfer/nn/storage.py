@@ -20,6 +20,8 @@ from robust_transfer.randomness import isolated
 
 FORMAT = 2
 """The newest that can be read. A model is stored in format 1 unless a part has an adapter."""
+Factory = Callable[[Mapping[str, Any]], nn.Module]
+"""Builds a part from its recipe."""
 
 
 def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -> None:
@@ -37,30 +39,60 @@ def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -
 
 
 @torch.no_grad()
-def storable(model: nn.Module, x: Tensor) -> nn.Module:
-    """The same function on inputs like x, with each part that has no rule captured as a graph.
+def storable(model: nn.Module, x: Tensor, factory: Factory) -> nn.Module:
+    """The same function on inputs like x, in a form that loads again.
 
-    Raises UnknownLayer, with the reason, if there is a part that cannot be.
+    A part is captured as a graph if it has no rule, or if it is no longer what `factory` builds
+    from its recipe. Raises UnknownLayer, with the reason, if there is a part that cannot be.
     """
-    with suppress(UnknownLayer):
-        to_graph(model)
+    if _has_graph(model) and not any(isinstance(part, Opaque) for part in model.modules()):
         return model
+    reason = f"{type(model).__name__} has no layer rule"
     if type(model) is nn.Sequential and not altered(model):
-        parts = nn.Sequential()
+        parts = []
         for part in model:
-            parts.append(storable(part, x))
+            parts.append(storable(part, x, factory))
             x = part(x.clone())
-        return parts
+        return model if parts == list(model) else nn.Sequential(*parts)
     if type(model) is Frozen and not altered(model):
-        return storable(model.module, x)
+        inner = storable(model.module, x, factory)
+        return model if inner is model.module else inner
     if type(model) is Sum and not altered(model):
-        total = Sum(*(storable(branch, x) for branch in model.branches))
+        total = Sum(*(storable(branch, x, factory) for branch in model.branches))
         total.weights = model.weights
         return total
+    if type(model) is Opaque and not altered(model):
+        if _has_graph(model.module) or not _left_its_recipe(model, x, factory):
+            return model
+        reason = f"{type(model.module).__name__} is no longer what its recipe builds"
     try:
         return trace(model, x)
     except UnknownLayer as error:
-        raise UnknownLayer(f"{type(model).__name__} has no layer rule, and {error}") from error
+        raise UnknownLayer(f"{reason}, and {error}") from error
+
+
+def _has_graph(model: nn.Module) -> bool:
+    with suppress(UnknownLayer):
+        return bool(to_graph(model))
+    return False
+
+
+def _left_its_recipe(part: Opaque, x: Tensor, factory: Factory) -> bool:
+    """Whether loading would fail or give other outputs, as after an algorithm swapped a layer."""
+    try:
+        with isolated(0):
+            rebuilt = Opaque(factory(part.recipe), part.recipe).to(x.device).eval()
+    except Exception:  # such as a live model, of which the run has warned already
+        return False
+    with isolated(0):
+        expected = part(x.clone())
+    try:
+        with isolated(0):
+            rebuilt.load_state_dict(part.state_dict(), assign=True)
+            scale = float(expected.abs().max())
+            return not rebuilt(x.clone()).allclose(expected, 0, 1e-4 * scale, equal_nan=True)
+    except RuntimeError:
+        return True
 
 
 def amend_description(folder: Path, changes: Mapping[str, Any]) -> None:
@@ -71,11 +103,7 @@ def amend_description(folder: Path, changes: Mapping[str, Any]) -> None:
 def _with_fewest_recipes(model: nn.Module) -> nn.Module:
     """Open each opaque part whose own parts can all be stored."""
     if isinstance(model, Opaque):
-        try:
-            to_graph(model.module)
-        except UnknownLayer:
-            return model
-        return _with_fewest_recipes(model.module)
+        return _with_fewest_recipes(model.module) if _has_graph(model.module) else model
     for name, child in list(model.named_children()):
         setattr(model, name, _with_fewest_recipes(child))
     return model
@@ -100,7 +128,7 @@ def read_description(folder: Path) -> dict[str, Any]:
     return document
 
 
-def load_model(folder: Path, factory: Callable[[Mapping[str, Any]], nn.Module]) -> nn.Module:
+def load_model(folder: Path, factory: Factory) -> nn.Module:
     """The stored model, in evaluation mode. Nothing is unpickled."""
     with isolated(0):  # building layers draws weights
         model = from_graph(read_description(folder)["graph"], factory)

@@ -117,8 +117,8 @@ def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) ->
             raise InputError(f"The {certified} objective has no rule for the layer {unknown}.")
         name = registry.name_of(config.representation)
         warnings.append(
-            f"The representation {name!r} holds the layer {unknown}, which the built-in certifiers "
-            "do not know. Loading the model will need the same plugin, to build it again."
+            f"The representation {name!r} holds the layer {unknown}, which has no layer rule. "
+            "Loading the model may need the same plugin, to build it again."
         )
     for kind in kinds:
         if not traits or any(declared.attacks for declared in traits.values()):

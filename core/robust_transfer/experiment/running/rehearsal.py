@@ -1,8 +1,11 @@
 """Finding out, before any training, whether an algorithm's model can be stored."""
 
+import ast
 import copy
 import re
 import sys
+from collections.abc import Iterator, Mapping
+from importlib.util import resolve_name
 from pathlib import Path
 
 from torch import nn
@@ -18,6 +21,7 @@ from robust_transfer.training.fitter import Fitter
 
 _OWN_CODE = re.compile(r"class \w+\(.*\b(nn\.\w+|Module)\)|register_forward|parametriz|nn\.utils")
 _CONTAINERS = ("Module", "Sequential", "ModuleList")
+_KNOWN_PACKAGES = {*sys.stdlib_module_names, "torch", "robust_transfer", "robust_transfer_plugins"}
 
 
 class _WithoutTraining(Fitter):
@@ -53,10 +57,26 @@ def require_storable(job: Job) -> None:
 
 
 def _may_use_unknown_layers(algorithm: object) -> bool:
-    """Whether its file defines, imports or names a module type that has no built-in rule."""
-    scope = vars(sys.modules[type(algorithm).__module__])
-    file = Path(scope.get("__file__") or "")
-    source = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+    """Whether its files, or those that they import, have a module type with no built-in rule."""
+    pending, seen = [cls.__module__ for cls in type(algorithm).__mro__], set()
+    while pending:
+        name = pending.pop()
+        if name in seen or name.partition(".")[0] in _KNOWN_PACKAGES:
+            continue
+        seen.add(name)
+        if name not in sys.modules:  # it is imported only once the algorithm runs
+            return True
+        scope = vars(sys.modules[name])
+        file = Path(scope.get("__file__") or "")
+        source = file.read_bytes() if file.suffix == ".py" and file.is_file() else b""
+        if _names_unknown_layers(scope, source.decode(errors="replace")):
+            return True
+        if b"torch" in source or b"robust_transfer" in source:  # else it builds no layers
+            pending += _imports(source, scope.get("__package__") or "")
+    return False
+
+
+def _names_unknown_layers(scope: Mapping[str, object], source: str) -> bool:
     named = [getattr(nn, name, None) for name in re.findall(r"\bnn\.(\w+)", source)]
     return bool(_OWN_CODE.search(source)) or any(
         isinstance(kind, type)
@@ -65,3 +85,13 @@ def _may_use_unknown_layers(algorithm: object) -> bool:
         and not kind.__module__.startswith("robust_transfer.")
         for kind in (*scope.values(), *named)
     )
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            name = resolve_name("." * node.level + (node.module or ""), package or "__main__")
+            yield name
+            yield from (own for a in node.names if (own := f"{name}.{a.name}") in sys.modules)

@@ -2,12 +2,17 @@
 
 import logging
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from robust_transfer.attacking import at_rest
 from robust_transfer.auxiliary.overlap import SeenRows
+from robust_transfer.auxiliary.recipes import rebuild
+from robust_transfer.config.convert import Converter
+from robust_transfer.contracts import Representation
 from robust_transfer.evaluation.subject import placement
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.reuse.description import describe_model
@@ -26,7 +31,7 @@ def store_model(folder: Path, job: Job, model: nn.Module, decision: Decision | N
         model = storable_model(job, model)
     except UnknownLayer as error:  # the run's figures and the weights are still worth keeping
         _log.warning("The model's weights are stored, but it will not load: %s.", error)
-        model = Opaque(model, {"live": type(model).__name__})
+        model = Opaque(model, {"live": type(model).__name__, "obstacle": str(error)})
     save_model(folder, model, description)
     (SeenRows.of(job.tasks) + job.library.seen).save(folder)
     store_plugin_files(folder, job)
@@ -35,9 +40,16 @@ def store_model(folder: Path, job: Job, model: nn.Module, decision: Decision | N
 
 
 def storable_model(job: Job, model: nn.Module) -> nn.Module:
+    def factory(recipe: Mapping[str, Any]) -> nn.Module:
+        if "representation" not in recipe:
+            return rebuild(recipe)
+        convert = Converter(job.registry).component
+        built: Representation = convert(recipe["representation"], "representation", "model")
+        return built.build(tuple(recipe["shape"]))
+
     x = job.tasks.train.inputs(slice(8))
     with at_rest(model):
-        return storable(model, x.to(*placement(model, x)))
+        return storable(model, x.to(*placement(model, x)), factory)
 
 
 def store_plugin_files(folder: Path, job: Job) -> None:
