@@ -46,10 +46,6 @@ class Universal:
             change = threat.project(centre, centre + change + step) - centre
         return Shift(change)
 
-    def perturb(self, problem: AttackProblem) -> Tensor:
-        """The host fits the attack first, so only direct callers come here."""
-        return self.fitted_on(problem).perturb(problem)
-
 
 @hookimpl
 def register_attacks() -> dict[str, type]:

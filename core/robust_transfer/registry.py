@@ -13,7 +13,7 @@ from typing import Any
 import pluggy
 
 from robust_transfer import hooks
-from robust_transfer.contracts import PROTOCOLS
+from robust_transfer.contracts import PROTOCOLS, FittableAttack
 from robust_transfer.errors import InputError, PluginError, cause_of, choices
 from robust_transfer.nn import rules
 
@@ -136,14 +136,21 @@ def _register_layers(entries: list[Entry]) -> None:
         rules.register(entry.name, entry.cls, origin if owner.path else {"package": owner.name})
 
 
+def missing_members(plugin: object, kind: str) -> list[str]:
+    """What a class or an object lacks, of all that a plugin of its kind must have."""
+    if kind == "attack" and isinstance(plugin, FittableAttack):
+        return []  # what it returns does the attacking
+    required = (name for name in vars(PROTOCOLS.get(kind, object)) if not name.startswith("_"))
+    return [name for name in required if not hasattr(plugin, name)]
+
+
 def _checked(kind: str, name: str, cls: Any) -> type:
     if not (isinstance(name, str) and isinstance(cls, type) and dataclasses.is_dataclass(cls)):
         raise PluginError(f"the {kind} {name!r} must be a dataclass (the class, not an instance).")
     fields = {field.name for field in dataclasses.fields(cls)}
     if "name" in fields:
         raise PluginError(f"the {kind} {name!r} cannot have a field called 'name'.")
-    required = (m for m in vars(PROTOCOLS.get(kind, object)) if not m.startswith("_"))
-    if missing := [m for m in required if not hasattr(cls, m) and m not in fields]:
+    if missing := [member for member in missing_members(cls, kind) if member not in fields]:
         raise PluginError(f"the {kind} {name!r} lacks {' and '.join(missing)}.")
     return cls
 

@@ -34,9 +34,6 @@ class Spy:
             print(*problem.x[:, 0].tolist(), file=file)
         return Still()
 
-    def perturb(self, problem):
-        raise AssertionError("it was not fitted")
-
 @hookimpl
 def register_attacks():
     return {"spy": Spy}

@@ -14,7 +14,7 @@ import yaml
 
 from robust_transfer.contracts import PROTOCOLS, ConfiguredObjective, Objective
 from robust_transfer.errors import InputError, PluginError, choices
-from robust_transfer.registry import Registry
+from robust_transfer.registry import Registry, missing_members
 
 _KIND_OF = {protocol: kind for kind, protocol in PROTOCOLS.items()}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -74,8 +74,7 @@ class Converter:
         if isinstance(value, str):
             value = {"name": value}
         if not isinstance(value, Mapping):
-            members = [name for name in vars(PROTOCOLS[kind]) if not name.startswith("_")]
-            if not isinstance(value, type) and all(hasattr(value, name) for name in members):
+            if not isinstance(value, type) and not missing_members(value, kind):
                 return value
             raise _Mismatch(f"{key} must name a {kind}, not {_brief(value)}.")
         if not isinstance(value.get("name"), str):

@@ -11,15 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from robust_transfer.attacking import at_rest, perturb
+from robust_transfer.attacking import Queries, at_rest, fit_attack, perturb
 from robust_transfer.contracts import (
+    Attack,
     AttackGoal,
     Batch,
+    FittableAttack,
     Objective,
     ObjectiveTraits,
     Scoring,
     Setup,
     Stage,
+    Task,
     Threat,
 )
 from robust_transfer.errors import PluginError, require
@@ -93,6 +96,8 @@ class Step:
     attacks: dict[AttackGoal | None, dict[Block, Tensor]] = field(default_factory=dict)
     wholes: dict[int, tuple[Tensor, int, Tensor]] = field(default_factory=dict)
     """For each block's tensor that was handed out: it, its version, and the step's whole one."""
+    fitted: Attack | None = None
+    """What the configured attack learnt from other rows. It then runs in that attack's place."""
     _done: dict[Any, Any] = field(init=False, default_factory=dict)
 
     @property
@@ -221,7 +226,7 @@ class Step:
                 clean = forward(nearby, torch.arange(len(x), device=x.device))
             scoring = GoalScoring(block.kind, goal=goal, clean=clean)
         return perturb(
-            setup.attack,
+            setup.attack if self.fitted is None else self.fitted,
             self.bound.attack_name,
             model=self.model,
             forward=forward,
@@ -230,7 +235,32 @@ class Step:
             threat=threat,
             scoring=scoring,
             generator=self.generator,
+            fitted=self.fitted is not None,
         )
+
+    def with_attack_fitted_on(self, task: Task) -> Self:
+        """For held-out rows of that task, from which an attack must not learn."""
+        setup, block = self.bound.setup, self.data.blocks[0]
+        if not isinstance(setup.attack, FittableAttack):
+            return self
+        size = self.bound.stage.training.batch_size
+        rows = torch.arange(0, len(task), -(-len(task) // size))
+        x = task.inputs(rows).to(self.data.x)
+        head = self.head(replace(block, task=block.task[:1].expand(len(x))))
+        fitted = fit_attack(
+            setup.attack,
+            self.bound.attack_name,
+            model=self.model,
+            forward=lambda inputs, among: head(self._body(inputs), None, among).to(x.dtype),
+            x=x,
+            y=task.y[rows].to(block.y),
+            threat=self.threat,
+            scoring=Scoring(block.kind, setup.loss),
+            generator=self.generator,
+            queries=Queries(),
+            batch_size=size,
+        )
+        return replace(self, fitted=fitted)
 
     @property
     def weights(self) -> dict[str, Tensor]:

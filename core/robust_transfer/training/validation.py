@@ -71,6 +71,8 @@ class Validation:
 
     def sums(self, step: Step) -> Tensor:
         """A batch's share of each figure in `names`. A row that is wrong when clean stays wrong."""
+        if "attacked" in self.levels:
+            step = step.with_attack_fitted_on(step.bound.stage.tasks[self.task])
         batch = BlockBatch(step, step.data.blocks[0])
         scoring, y = replace(batch.scoring, tolerance=self.tolerance), batch.y
         wrong_when_clean = scoring.wrong(scoring.margins(batch.outputs(), y).amin(dim=1))
