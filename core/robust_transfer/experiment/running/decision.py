@@ -14,6 +14,7 @@ from robust_transfer.evaluation.subject import Subject
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.reuse.threshold import Decision
 from robust_transfer.randomness import stream
+from robust_transfer.solvers import deal_folds, out_of_fold
 
 if TYPE_CHECKING:
     from robust_transfer.experiment.running.learning import Learner
@@ -96,12 +97,11 @@ def _out_of_fold_logits(job: Job, model: nn.Module, task: Task, refit: Refit) ->
     logits on the task's rows are given the mean and the deviation of the model's own.
     """
     deviation, mean = torch.std_mean(_logits(job, model, task))
-    order = torch.randperm(len(task), generator=stream(job.config.seed, "decision folds"))
-    order = order[task.y[order].argsort(stable=True)]
-    logits = torch.empty(len(task), dtype=torch.float64)
-    for fold in range(min(FOLDS, len(task))):
-        held = torch.zeros(len(task), dtype=torch.bool).index_fill(0, order[fold::FOLDS], True)
+
+    def held_out_logits(fold: int, held: Tensor) -> Tensor:
         found = _logits(job, refit(task.select(~held), f"decision/{fold}"), task)
         standard = (found - found.mean()) / found.std().clamp_min(1e-12)
-        logits[held] = mean + deviation * standard[held]
-    return logits
+        return mean + deviation * standard[held]
+
+    folds = deal_folds(task, FOLDS, stream(job.config.seed, "decision folds"))
+    return out_of_fold(folds, held_out_logits)
