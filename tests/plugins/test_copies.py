@@ -3,8 +3,11 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+from attacks.toys import inputs, network, predictions
 from copied import copy_out
+from robust_transfer import evaluate
 from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer.registry import discover
 from small import learn, plugin_file, small
@@ -72,3 +75,16 @@ def test_a_copy_of_a_linear_representation_keeps_the_margin_bound():
     file, renamed = copy_out("representation", "linear")
     records = outcome("scratch", {"target": BRIEF}, {"representation": renamed}, [file])[1]
     assert records["margin"]["guaranteed"]
+
+
+@pytest.mark.parametrize("name", ["linf", "l2", "l1"])
+def test_a_copy_of_a_ball_gets_the_same_attacks(name):
+    file, renamed = copy_out("threat", name)
+    x = inputs(20)
+    y = predictions(model := network(), x)
+    reports = [
+        evaluate(model, x, y, threat=kind(0.1, domain=(0, 1)), certifiers=[])
+        for kind in (discover().find("threat", name), discover([file]).find("threat", renamed))
+    ]
+    assert torch.equal(reports[0].adversarial, reports[1].adversarial)
+    assert not torch.equal(reports[0].adversarial, x)

@@ -1,4 +1,4 @@
-"""What an attack, a certifier or a threat may do beyond its required methods.
+"""What an attack, a certifier, a threat or a dataset may do beyond its required methods.
 
 A plugin has an ability by having its method; it need not inherit from anything. The host asks with
 `isinstance`, which looks at names only, so the signatures here are for type checkers and readers.
@@ -7,11 +7,11 @@ A plugin has an ability by having its method; it need not inherit from anything.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from robust_transfer.contracts.attack import Attack, AttackProblem, AttackSetting
 from robust_transfer.contracts.certifier import Certifier
-from robust_transfer.contracts.data import Tasks
+from robust_transfer.contracts.data import Task, Tasks
 from robust_transfer.contracts.threat import Threat
 
 
@@ -140,3 +140,31 @@ class HasTrainingAttack(Protocol):
     @property
     def training_attack(self) -> str:
         """The name of the attack that a run trains with under this threat, by default."""
+
+
+@runtime_checkable
+class SharedSubspace(Protocol):
+    """A dataset's `truth`, where each task's labels come from its own head on one subspace."""
+
+    @property
+    def basis(self) -> Tensor:
+        """(k, d), with orthonormal rows."""
+
+    @property
+    def source_heads(self) -> Tensor:
+        """(tasks, outputs, k)."""
+
+    @property
+    def target_head(self) -> Tensor:
+        """(outputs, k)."""
+
+    def draw(self, name: str, head: Tensor, rows: int, generator: Generator) -> Task:
+        """Fresh rows of the task with this head."""
+
+
+@runtime_checkable
+class HasScoreLaw(Protocol):
+    """A dataset's `truth` that gives a study the population risk of a linear model."""
+
+    def score_law(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The values that the target's margin or residual takes, and their probabilities."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -68,6 +68,50 @@ class InBall(Protocol):
 
 
 @runtime_checkable
+class HasNorm(Protocol):
+    @property
+    def norm(self) -> float:
+        """The norm of its ball, for choices that are made before any input is seen."""
+
+
+@runtime_checkable
+class HasDomain(Protocol):
+    @property
+    def domain(self) -> Any:
+        """The range that inputs stay in, as (low, high) or one pair a feature; or None."""
+
+
+@runtime_checkable
+class WholeBall(HasNorm, HasDomain, Projectable, Protocol):
+    """A threat whose set is all of its ball that lies within its `enclosure`.
+
+    Attacks then take quicker steps, and those that are made for one norm apply.
+    """
+
+    @property
+    def whole_ball(self) -> bool:
+        """True. A subclass that replaces any of the geometry must declare it again."""
+
+    @property
+    def eps(self) -> float: ...
+
+    @property
+    def scale(self) -> Any:
+        """None if the radius is `eps` in every feature."""
+
+    def ball(self, x: Tensor) -> Ball: ...
+
+    def enclosure(self, x: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@runtime_checkable
+class HasMembers(Protocol):
+    @property
+    def threats(self) -> Sequence[Threat]:
+        """The threats whose union it is. The attack `union` searches each in turn."""
+
+
+@runtime_checkable
 class Enclosed(Protocol):
     """A threat that interval bounds can certify."""
 
@@ -105,3 +149,7 @@ class Piecewise(Protocol):
 
     def pieces(self, x: Tensor) -> Sequence[Threat]:
         """Threats whose sets together hold this one's, for any inputs shaped like x."""
+
+
+def has_domain(threat: object) -> bool:
+    return isinstance(threat, HasDomain) and threat.domain is not None

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Enclosed, Task, Unavailable
+from robust_transfer.contracts import Enclosed, InBall, Task, Unavailable
 
 TOLERATED_GROWTH = 0.01
 
@@ -27,7 +27,7 @@ def rounding_growth(threat: Enclosed, x: Tensor, dtype: torch.dtype) -> float:
     """The largest share by which that makes the set of one of the rows grow."""
     lower, upper = threat.enclosure(x)
     shares = (rounding_reach(threat, x, dtype) / ((upper - lower) / 2)).nan_to_num(0.0, math.inf)
-    ball = threat.ball(x) if hasattr(threat, "ball") else None
+    ball = threat.ball(x) if isinstance(threat, InBall) else None
     norm = max(ball.norm, 1) if ball else math.inf
     return float(torch.linalg.vector_norm(shares.flatten(1), norm, dim=1).max())
 

@@ -17,6 +17,7 @@ from robust_transfer.contracts import (
     Threat,
     WithWorstCase,
 )
+from robust_transfer.contracts.threat import has_domain
 from robust_transfer.errors import InputError
 
 
@@ -63,7 +64,7 @@ class WorstCase:
         x = example.flatten(1)
         probe = torch.arange(1, x.shape[1] + 1).to(x).sin() * x.new_tensor([[1], [-1]])
         truth = threat.support(example, probe.expand(len(x), -1, -1))
-        if getattr(threat, "domain", None) is None and truth.allclose(ball.reach(probe), 1e-4):
+        if not has_domain(threat) and truth.allclose(ball.reach(probe), 1e-4):
             self.ball = ball
         elif ball.norm == math.inf and isinstance(threat, Enclosed):
             self.is_box = truth.allclose(self._box_changes(probe, x)[1], 1e-4, 1e-5)

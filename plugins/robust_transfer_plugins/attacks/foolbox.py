@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from robust_transfer import AttackProblem, InputError
-from robust_transfer.contracts import AttackSetting, Threat
+from robust_transfer.contracts import AttackSetting, Threat, WholeBall
 from robust_transfer.errors import choices, require
 from robust_transfer_plugins.attacks.region import norm_of
-from robust_transfer_plugins.threats.balls import NormBall
 from robust_transfer_plugins.threats.features import domain_box
 
 _LABELS = {math.inf: "Linf", 2.0: "L2", 1.0: "L1"}
@@ -40,7 +39,7 @@ class Foolbox:
         return True
 
     def perturb(self, problem: AttackProblem) -> Tensor:
-        attack, threat, x = self._build(problem.threat), cast(NormBall, problem.threat), problem.x
+        attack, threat, x = self._build(problem.threat), cast(WholeBall, problem.threat), problem.x
         import foolbox
 
         radius = float(threat.ball(x).radii.max())
@@ -66,7 +65,7 @@ class Foolbox:
             raise InputError(
                 "Foolbox is not installed: pip install 'robust-transfer[foolbox]'"
             ) from error
-        norm, base = cast(NormBall, threat).norm, foolbox.attacks.base.Attack
+        norm, base = cast(WholeBall, threat).norm, foolbox.attacks.base.Attack
         attack = f"{_LABELS[norm]}PGD" if self.attack is None else self.attack
         if isinstance(attack, str):
             known = {

@@ -1,17 +1,17 @@
 """A threat's set around fixed inputs, with what every step needs worked out once."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Self, cast
+from inspect import isfunction
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer.contracts import Projectable, Threat
-from robust_transfer_plugins.threats.balls import L1, L2, Linf, NormBall
+from robust_transfer.contracts import Projectable, Threat, WholeBall
 from robust_transfer_plugins.threats.features import pairs
 
-_NOT_GEOMETRY = {"check", "describe", "for_tasks", "log_covering_number"}
+_NOT_GEOMETRY = {"advice_for", "check", "describe", "for_tasks", "log_covering_number"}
 
 
 def by_row(values: Tensor, like: Tensor) -> Tensor:
@@ -31,25 +31,26 @@ def _squared_length(values: Tensor) -> Tensor:
 
 
 def norm_of(threat: object) -> float | None:
-    """The norm of a built-in ball. A subclass that replaces its geometry has none."""
-    for ball in (Linf, L2, L1):
-        if isinstance(threat, ball):
-            names = (name for name in dir(ball) if not name.startswith("__"))
-            methods = (name for name in names if callable(getattr(ball, name)))
-            own = {
-                name for name in methods if getattr(type(threat), name) is not getattr(ball, name)
-            }
-            return ball.norm if threat.norm == ball.norm and own <= _NOT_GEOMETRY else None
-    return None
+    """The norm of a whole ball. A subclass that replaces its geometry has none."""
+    if not (isinstance(threat, WholeBall) and threat.whole_ball):
+        return None
+    cls = type(threat)
+    ball = next((base for base in cls.__mro__ if "whole_ball" in vars(base)), cls)
+    for name in set(dir(ball)) - _NOT_GEOMETRY:
+        declared = getattr(ball, name, None)
+        is_geometry = name == "norm" or (isfunction(declared) and not name.startswith("__"))
+        if is_geometry and getattr(cls, name) != declared:
+            return None
+    return threat.norm if threat.norm in (1, 2, torch.inf) else None
 
 
 def widened(threat: Threat, factor: float) -> Threat:
-    """A built-in ball with a larger radius, though never one that is wider than its domain."""
-    ball = cast(NormBall, threat)
+    """A whole ball with a larger radius, though never one that is wider than its domain."""
+    ball: Any = threat
     eps = ball.eps * factor
     if ball.norm == torch.inf and not ball.scale:
         eps = min(eps, max(high - low for low, high in pairs(ball.domain)))
-    return replace(ball, eps=eps)
+    return cast(Threat, replace(ball, eps=eps))
 
 
 def edge_point(problem: AttackProblem) -> Tensor:
@@ -60,14 +61,13 @@ def edge_point(problem: AttackProblem) -> Tensor:
 
 
 def region_of(threat: Threat, x: Tensor) -> "AllowedSet":
-    if isinstance(threat, NormBall) and norm_of(threat):
-        lower, upper = threat.enclosure(x)
-        if isinstance(threat, Linf):
-            return Cube(threat, x, lower, upper)
-        if isinstance(threat, L2) and not threat.scale:
-            return Round(threat, x, lower, upper, lower - x, upper - x)
-        if isinstance(threat, L1) and not threat.scale:
-            return Diamond(threat, x, lower, upper, lower - x, upper - x)
+    if norm := norm_of(threat):
+        ball = cast(WholeBall, threat)
+        lower, upper = ball.enclosure(x)
+        if norm == torch.inf:
+            return Cube(ball, x, lower, upper)
+        if not ball.scale:
+            return (Round if norm == 2 else Diamond)(ball, x, lower, upper, lower - x, upper - x)
     return AllowedSet(cast(Projectable, threat), x)
 
 
@@ -98,7 +98,7 @@ class AllowedSet:
 class Cube(AllowedSet):
     """An linf ball within its domain."""
 
-    threat: Linf
+    threat: WholeBall
     lower: Tensor
     upper: Tensor
 
@@ -123,7 +123,7 @@ class Cube(AllowedSet):
 class Round(AllowedSet):
     """An l2 ball within its domain. `down` and `up` are the box's corners less x."""
 
-    threat: L2
+    threat: WholeBall
     lower: Tensor
     upper: Tensor
     down: Tensor
@@ -176,7 +176,7 @@ class Round(AllowedSet):
 class Diamond(AllowedSet):
     """An l1 ball within its domain. `down` and `up` are the box's corners less x."""
 
-    threat: L1
+    threat: WholeBall
     lower: Tensor
     upper: Tensor
     down: Tensor

@@ -11,6 +11,7 @@ from robust_transfer.contracts import (
     Attack,
     AttackSetting,
     FittableAttack,
+    HasMembers,
     SelectiveAttack,
     Threat,
 )
@@ -34,9 +35,9 @@ class EachMember:
         require(self.member is None or self.member >= 0, "member cannot be negative.")
 
     def supports(self, setting: AttackSetting) -> bool | str:
-        members = getattr(setting.threat, "threats", None)
-        if members is None:
+        if not isinstance(setting.threat, HasMembers):
             return "it needs the threat `union`"
+        members = setting.threat.threats
         if len(self.attacks) not in (0, 1, len(members)):
             return f"it lists {len(self.attacks)} attacks for {len(members)} threats"
         if (self.member or 0) >= len(members):
@@ -69,7 +70,7 @@ class EachMember:
         return best.point
 
     def _pairs(self, setting: AttackSetting) -> list[tuple[Threat, Attack]]:
-        members: tuple[Threat, ...] = getattr(setting.threat, "threats", ())
+        members = setting.threat.threats if isinstance(setting.threat, HasMembers) else ()
         attacks = self.attacks * len(members) if len(self.attacks) == 1 else self.attacks
         pairs = [
             (threat, attacks[index] if attacks else _suitable(replace(setting, threat=threat)))

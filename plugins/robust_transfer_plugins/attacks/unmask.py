@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
-from robust_transfer.contracts import AttackSetting
+from robust_transfer.contracts import AttackSetting, WholeBall
 from robust_transfer.errors import require
 from robust_transfer_plugins.attacks.gradient import Best, best_so_far, needs_projection
 from robust_transfer_plugins.attacks.region import Cube, by_row, norm_of, total
 from robust_transfer_plugins.attacks.square import Square, Walk
 from robust_transfer_plugins.attacks.windows import Window, as_images, nudge, to_corner
-from robust_transfer_plugins.threats.balls import NormBall
 
 _TRIAL_ROWS = 12
 _WORTHWHILE = 0.01  # a gain, as a share of the clean margin
@@ -178,7 +177,7 @@ def _measured_slope(walk: Walk, tiles: Iterable[Window]) -> Tensor:
     An l2 or l1 budget must be shared out by steepness, which trial and error learns slowly.
     """
     problem, point = walk.problem, walk.now.point.contiguous()
-    threat = cast(NormBall, problem.threat)
+    threat = cast(WholeBall, problem.threat)
     lower, upper = (as_images(end.contiguous()) for end in threat.enclosure(point))
     slope, images = torch.zeros_like(point), as_images(point)
     for tile in tiles:

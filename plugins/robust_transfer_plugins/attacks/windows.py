@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from robust_transfer import AttackProblem
+from robust_transfer.contracts import WholeBall
 from robust_transfer_plugins.attacks.region import AllowedSet, Cube, edge_point, norm_of, total
-from robust_transfer_plugins.threats.balls import NormBall
 
 Window = tuple[slice, slice, slice, slice]
 
@@ -106,7 +106,7 @@ def to_corner(point: Tensor, cube: Cube, window: Window, generator: torch.Genera
 
 def move_mass(problem: AttackProblem, point: Tensor, windows: Windows, area: float) -> Tensor:
     """Square's l2 move: the budget of two windows, and any that is unspent, goes to the first."""
-    radii = cast(NormBall, problem.threat).ball(point).radii
+    radii = cast(WholeBall, problem.threat).ball(point).radii
     change = ((point - problem.x) / radii).nan_to_num(0.0, 0.0, 0.0).contiguous()
     images, size = as_images(change), windows.size(area, least=3 if windows.height > 1 else 1)
     gaining, losing = windows.anywhere(size), windows.anywhere(size)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Certifier, CertifyProblem, Threat
+from robust_transfer.contracts import Certifier, CertifyProblem, HasNorm, Threat
 from robust_transfer.errors import require
 from robust_transfer.nn import Sum, chain, is_affine
 from robust_transfer.nn.crown import unsupported_layers
@@ -40,7 +40,7 @@ class Auto:
         later: list[Certifier] = []
         kernel = bool(unsupported_layers(model))
         # Under linf the Euclidean radius is √d times eps, which linear bounds nearly always beat.
-        euclidean = kernel or getattr(threat, "norm", math.inf) < math.inf
+        euclidean = kernel or (isinstance(threat, HasNorm) and threat.norm < math.inf)
         if euclidean and Lipschitz().supports(model, threat) is True:
             later.append(Lipschitz())
         if kernel and RKHS().supports(model, threat) is True:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from robust_transfer.contracts import Quantity, RunView, Unavailable
+from robust_transfer.contracts import Quantity, RunView, SharedSubspace, Unavailable
 from robust_transfer.randomness import stream
 from robust_transfer.theory.estimate import mean_of
 from robust_transfer_plugins.quantities.anatomy import Anatomy, anatomy, heads_on
@@ -23,9 +23,7 @@ _PLENTY, _EXACT_TEST, _SEARCHED_TEST = 10_000, 2048, 128
 
 def known_truth(run: RunView) -> Any:
     """The process behind the rows, if it is a shared subspace with a head for each task."""
-    truth = run.truth
-    names = ("basis", "source_heads", "target_head", "draw")
-    return truth if all(hasattr(truth, name) for name in names) else None
+    return run.truth if isinstance(run.truth, SharedSubspace) else None
 
 
 def _on_truth(run: RunView, rival: Anatomy, limit: float | None, note: str) -> list[Quantity]:

@@ -194,6 +194,7 @@ class Linf(NormBall):
 
     norm = math.inf
     label = "linf"
+    whole_ball = True
 
     def project(self, x: Tensor, candidate: Tensor) -> Tensor:
         return candidate.clamp(*self.enclosure(x))
@@ -211,6 +212,7 @@ class L2(NormBall):
 
     norm = 2.0
     label = "l2"
+    whole_ball = True
 
     def ascent(self, point: Tensor, gradient: Tensor) -> Tensor:
         scale = self._scale(point)
@@ -238,6 +240,7 @@ class L1(NormBall):
 
     norm = 1.0
     label = "l1"
+    whole_ball = True
 
     def ascent(self, point: Tensor, gradient: Tensor) -> Tensor:
         return self.extreme(point, gradient) - point

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts import Scalable, Threat
+from robust_transfer.contracts import HasEps, Scalable, Threat
 from robust_transfer.errors import InputError, require
 
 STEPS_PER_DOUBLING = 64
@@ -23,7 +23,8 @@ def certified_radii(
     """
     if not isinstance(threat, Scalable):
         raise InputError("A radius needs a threat that can be scaled, such as a norm ball.")
-    require(getattr(threat, "eps", 1) > 0, "A radius needs a threat whose eps is above 0.")
+    if isinstance(threat, HasEps):
+        require(threat.eps > 0, "A radius needs a threat whose eps is above 0.")
     radii = torch.zeros(rows, dtype=torch.float64)
     end = STEPS_PER_DOUBLING * DOUBLINGS
     pending = [(torch.arange(rows), -end, end)]
@@ -39,6 +40,6 @@ def certified_radii(
             pending.append((group, low, middle))
             continue
         proved = certified(scaled, group)
-        radii[group[proved]] = getattr(scaled, "eps", factor)
+        radii[group[proved]] = scaled.eps if isinstance(scaled, HasEps) else factor
         pending += [(group[proved], middle, high), (group[~proved], low, middle)]
     return radii

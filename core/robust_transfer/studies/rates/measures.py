@@ -11,7 +11,14 @@ from scipy import optimize
 from torch import Tensor, nn
 
 from robust_transfer.bounds.parts import take_source_parts
-from robust_transfer.contracts import HasModelParts, Scoring, SourceParts, Task
+from robust_transfer.contracts import (
+    HasModelParts,
+    HasScoreLaw,
+    Scoring,
+    SharedSubspace,
+    SourceParts,
+    Task,
+)
 from robust_transfer.errors import require
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job
@@ -59,7 +66,7 @@ class Replicate:
     @property
     def has_law(self) -> bool:
         """Whether a linear model's population risk has a closed form."""
-        known = hasattr(self.job.tasks.truth, "score_law")
+        known = isinstance(self.job.tasks.truth, HasScoreLaw)
         return known and self.has_closed_form and self.exact.ball is not None
 
     @torch.no_grad()
@@ -152,7 +159,7 @@ def _auxiliary_risk(one: Replicate) -> float:
 
 def _diversity(one: Replicate) -> float:
     truth = one.job.tasks.truth
-    known = hasattr(truth, "source_heads") and len(truth.source_heads)
+    known = isinstance(truth, SharedSubspace) and len(truth.source_heads)
     require(known and one.has_closed_form, "The measure diversity needs synthetic source tasks.")
     heads = {"source_heads": truth.source_heads[:, 0], "target_head": truth.target_head[0]}
     try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from robust_transfer.contracts import Condition, InBall, RunOutline
+from robust_transfer.contracts.threat import has_domain
 from robust_transfer.solvers.declarations import confirmed_convexity
 from robust_transfer.theory.formulas import FORMULAS
 from robust_transfer_plugins.bounds.theorem import FROZEN, Theorem, checked, from_host, loss_family
@@ -224,7 +225,7 @@ class LinearComplexity(OnHypothesis):
 
     def applies(self, run: RunOutline) -> bool:
         threat = run.setup.threat
-        whole = isinstance(threat, InBall) and getattr(threat, "domain", None) is None
+        whole = isinstance(threat, InBall) and not has_domain(threat)
         return super().applies(run) and run.kind == "binary" and whole
 
     def conditions(self, run: RunOutline) -> dict[str, Condition]:

@@ -17,6 +17,6 @@ def descend(
         with torch.enable_grad():
             value = objective()
             optimizer.zero_grad()
-            value.backward()  # type: ignore[no-untyped-call]
+            value.backward()
         optimizer.step()
         yield float(value.detach())

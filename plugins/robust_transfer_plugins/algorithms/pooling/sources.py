@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +86,7 @@ class Members(nn.Module):
         sloped = tasks > 1 and outputs * columns <= min(512, 200_000 / tasks)
         small = min(1.0, 4 / columns**0.5)
         # For each block of weights: its shape, its prior's deviation, and the scale of its steps.
-        blocks = {
+        blocks: dict[str, tuple[Any, ...]] = {
             "slope": ((*heads, columns), slope, slope.clamp(max=small)),
             "bend": ((*heads, ramps), bend, bend.clamp(max=small)),
             "bias": ((*heads, 1), 10.0, 1.0),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Projectable, Supported, Task, Threat
+from robust_transfer.contracts import HasDomain, Projectable, Supported, Task, Threat
 from robust_transfer.nn import Box, enclose, unknown_layers
 from robust_transfer.solvers.affine import ball_of
 
@@ -73,7 +73,7 @@ def euclidean_radius(threat: Threat, x: Tensor) -> float | None:
 
 def over_domain(module: nn.Module, threat: Threat, x: Tensor) -> Tensor | None:
     """Upper bounds on the size of each output over the threat's whole domain, if it has one."""
-    domain = getattr(threat, "domain", None)
+    domain = threat.domain if isinstance(threat, HasDomain) else None
     if domain is None or unknown_layers(module):
         return None
     ends = x.new_tensor(domain).view(-1, 2).T
