@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -101,7 +102,7 @@ def trained_and_loaded(entry, expected, algorithm):
     return json.loads(Path("model/model.json").read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in PACKAGES if name not in ("fixed", "static")])
+@pytest.mark.parametrize("name", PACKAGES)
 def test_a_live_model_of_known_layers_needs_nothing_to_load(name):
     stored = trained_and_loaded(PACKAGES[name](network()), network(), "arerm")
     assert "Opaque" not in json.dumps(stored) and stored["format"] == 1
@@ -166,7 +167,7 @@ def from_file(saved, **keys):
             "under 'model' in w.pt, which also holds averaged weights under 'ema'",
         ),
         (
-            {"state_dict_ema": AVERAGE, "state_dict": under("module.")},
+            {"state_dict_ema": AVERAGE, "state_dict": under("module."), "args": Namespace(lr=1)},
             "averaged weights under 'state_dict_ema'",
         ),
         (

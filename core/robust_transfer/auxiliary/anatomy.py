@@ -1,17 +1,18 @@
 """Dividing a model into a storable body and its last linear layer."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.adapter import fixed_rows, private_copy
-from robust_transfer.nn import Frozen, Opaque, Sum, as_graph, unknown_layers
+from robust_transfer.nn import Frozen, Opaque, Sum, unknown_layers
 from robust_transfer.nn.affine import linear_layer
-from robust_transfer.nn.graph import RESHAPES, altered
+from robust_transfer.nn.graph import RESHAPES, UnknownLayer, altered
 from robust_transfer.nn.layers import Reshape
-from robust_transfer.nn.tracing import same_outputs
+from robust_transfer.nn.tracing import same_outputs, trace
 
 
 @torch.no_grad()
@@ -24,7 +25,10 @@ def divide(
     """
     x = x[torch.arange(fixed_rows(module) or len(x)) % len(x)]
     outputs = module(x.clone()).reshape(len(x), -1)
-    graph = module if recipe is None else as_graph(module, x)
+    graph = module
+    if recipe is not None and unknown_layers(module):
+        with suppress(UnknownLayer):
+            graph = trace(module, x, fixed_rows(module))
     if recipe is not None and unknown_layers(graph):
         body, last = _opaque(module, x, recipe)
     else:

@@ -3,6 +3,7 @@
 import pickle
 import re
 import warnings
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -124,7 +125,8 @@ def read_weights(path: Path) -> State:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     found: Any
     try:
-        with warnings.catch_warnings():
+        # Training scripts, such as timm's, often save their arguments beside the weights.
+        with warnings.catch_warnings(), torch.serialization.safe_globals([Namespace]):
             warnings.simplefilter("ignore")
             if start[8:] == b"{":
                 found = load_file(path)

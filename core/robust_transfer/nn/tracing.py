@@ -200,8 +200,11 @@ def as_graph(model: nn.Module, x: Tensor | None = None) -> nn.Module:
     return model
 
 
-def trace(model: nn.Module, x: Tensor | None = None) -> nn.Sequential:
-    """`as_graph`, but it raises UnknownLayer with the reason why there is no graph."""
+def trace(model: nn.Module, x: Tensor | None = None, rows: int | None = None) -> nn.Sequential:
+    """`as_graph`, but it raises UnknownLayer with the reason why there is no graph.
+
+    `rows` is for a model that takes only one batch size. Its graph takes any.
+    """
     with suppress(Exception):  # a copy spares the model's state, but not every model has one
         model = copy.deepcopy(model, {id(p): p for p in model.parameters()})
     modes = [(module, getattr(module, "training", False)) for module in model.modules()]
@@ -209,7 +212,7 @@ def trace(model: nn.Module, x: Tensor | None = None) -> nn.Sequential:
         with suppress(NotImplementedError):  # an exported module's mode is fixed
             model.eval()
         first, *others = _guessed_inputs(model) if x is None else [x]
-        found = capture(model, first)
+        found = capture(model, first, rows)
         if found.graph is None or unknown_layers(found.graph):
             raise UnknownLayer(found.obstacle or _LOG_SOFTMAX)
         _share_weights(found.graph.to(torch.promote_types(first.dtype, torch.float32)), model)
