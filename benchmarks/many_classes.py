@@ -16,9 +16,11 @@ CLASSES, ROWS, FEATURES, LIMIT = 1000, 6000, 16, 2e9
 def measure(form: str, sources: int) -> bool:
     import numpy as np
     import pandas as pd
+    import torch
 
     import robust_transfer
 
+    torch.set_num_threads(1)  # threads that wait for a busy core would count as CPU time
     rng = np.random.default_rng(0)
     y = rng.permutation(ROWS) % CLASSES
     x = rng.normal(size=(CLASSES, FEATURES))[y] + 0.3 * rng.normal(size=(ROWS, FEATURES))

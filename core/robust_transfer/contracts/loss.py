@@ -97,7 +97,8 @@ class Scoring:
             return outputs - y[:, None]
         if self.kind == "binary":
             return outputs * (2 * y[:, None] - 1)
-        return outputs.gather(1, y[:, None]) - outputs.gather(1, _rivals(y, outputs.shape[1]))
+        before = torch.arange(outputs.shape[1] - 1, device=y.device) < y[:, None]
+        return outputs.gather(1, y[:, None]) - outputs[:, :-1].where(before, outputs[:, 1:])
 
     def margins(self, outputs: Tensor, y: Tensor) -> Tensor:
         """Affine functions of the outputs (rows, J) that are all positive when a row is right."""

@@ -116,7 +116,7 @@ class WorstCase:
             slopes, on_units = on_ramps[:, :, None], on_units[:, :, None]
         else:
             with torch.no_grad():
-                right = nn.functional.one_hot(rows.y, classes).bool()[..., None, :]
+                right = rows.y[..., None, None] == torch.arange(classes, device=rows.y.device)
                 rivals = (2 * middle).masked_fill(right, -math.inf).softmax(dim=-1)
                 margin = (right.to(rivals) - rivals).transpose(1, 2)
             slopes, on_units = (
