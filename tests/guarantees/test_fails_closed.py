@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import beta
 from torch import nn
 
 import robust_transfer
@@ -78,6 +79,29 @@ def test_dropping_duplicates_voids_the_guarantee_and_keeping_them_does_not(store
     assert "duplicates" not in " ".join(kept.warnings)
 
 
+@pytest.mark.parametrize("how", ["dropped", "copies", "subjects"])
+def test_a_few_rows_that_are_not_fresh_widen_the_bracket(how, store):
+    frame, data = plain().assign(use=["train", "test"] * 200), {"split_column": "use"}
+    if how == "subjects":
+        frame["patient_id"], data["drop"] = [0, 0, 1, 1, *range(2, 398)], ["patient_id"]
+    elif how == "copies":
+        frame.loc[[1, 3], ["a", "B", "c", "ward"]] = frame.loc[
+            [0, 2], ["a", "B", "c", "ward"]
+        ].values
+    else:
+        frame, data["duplicates"] = pd.concat([frame, frame[:4]]), "drop"
+    result = robust_transfer.run(config(frame, **data), [store])
+    metrics, share = result.metrics, 4 / 404 if how == "dropped" else 2 / 200
+    assert result.bounds[0]["guaranteed"] and not result.details["caveats"]
+    broken, open_ = (
+        round(200 * metrics[f"target/test/{n}_error"]) for n in ("attacked", "certified")
+    )
+    lower, upper = beta.ppf(0.025, broken, 201 - broken), beta.ppf(0.975, open_ + 1, 200 - open_)
+    assert metrics["guarantee/robust_error_lower"] == pytest.approx(lower - share)
+    assert metrics["guarantee/robust_error_upper"] == pytest.approx(upper + share)
+    assert result.bounds[0]["theoretical"] == pytest.approx(upper + share)
+
+
 def test_other_ways_of_dropping_rows():
     frame = plain()
     assert not caveats(pd.concat([frame, frame[:1]]), duplicates="drop")
@@ -104,6 +128,14 @@ def test_a_subject_on_both_sides_of_the_split(name, form):
     )
     drop = [name] * (form == "dropped")
     assert f"data.group_column={name!r}" in caveats(frame, drop=drop)
+
+
+def test_a_subject_at_the_start_of_each_rows_name():
+    frame = visits()
+    frame["name"] = [f"S{who}_{row}" for row, who in enumerate(frame.pop("who"))]
+    assert "same start of 'name'" in caveats(frame, drop=["name"])
+    unrelated = plain().assign(name=[f"S{row % 40}_{row}" for row in range(400)])
+    assert not caveats(unrelated, drop=["name"])
 
 
 def test_the_advised_split_keeps_subjects_apart():

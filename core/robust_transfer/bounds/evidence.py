@@ -37,6 +37,7 @@ class Evidence:
     source_parts: SourceParts | Exception = field(default_factory=SourceParts)
     """As they were before `adapt` ran, or else what went wrong in handing them over."""
     threat_saw_target: bool = False
+    doubtful_share: float = 0.0
 
     @property
     def device(self) -> torch.device:

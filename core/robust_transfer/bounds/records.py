@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 from robust_transfer.bounds.evidence import Evidence
@@ -79,6 +79,7 @@ def evaluate_bounds(
             declared = _Declared(quantities, (*bound.needs, *measures))
             value = bound.evaluate(declared, quantities.outline)
             inputs = {key: q for key, q in declared.read.items() if key in bound.needs}
+            value = _paying_for(evidence.doubtful_share, value)
             records.append(_record(name, value, inputs, evidence))
         except Unavailable as error:
             records.append(_blank(name, str(error)))
@@ -126,6 +127,20 @@ def _flatters(quantity: Quantity, side: str) -> bool:
     if side == "lower":
         return quantity.origin not in ("exact", "lower_bound")
     return quantity.optimistic
+
+
+def _paying_for(share: float, value: BoundValue) -> BoundValue:
+    """The bound if that share of rows, which may not be independent, had the worst outcome."""
+    proved = (value.validity, value.mode) == ("proved", "high_probability")
+    if not (share and proved and INDEPENDENT in value.conditions) or value.theoretical is None:
+        return value
+    if value.side == "upper":
+        change = min(share * value.trivial, max(value.trivial - value.theoretical, 0.0))
+    else:
+        span = value.arguments.get("clip", 1.0)
+        change = max(-share * span, min(value.trivial - value.theoretical, 0.0))
+    terms = {**(value.terms or {"independent rows": value.theoretical}), "doubtful rows": change}
+    return replace(value, theoretical=value.theoretical + change, terms=terms)
 
 
 def _record(

@@ -10,6 +10,7 @@ import numpy as np
 from robust_transfer.reports.records import RunRecord
 from robust_transfer.reports.settings import flatten, identity, part
 from robust_transfer.theory.holdout import clopper_pearson_lower, clopper_pearson_upper
+from robust_transfer.theory.negligible import widened
 
 ATTACKS = "evaluation.attacks"
 
@@ -31,11 +32,14 @@ def join_evaluations(runs: Sequence[RunRecord]) -> list[RunRecord]:
 def bracket(run: RunRecord, delta: float) -> tuple[float | None, float | None]:
     """The ends of the run's true robust error. An end that was not measured is None."""
     rows, ends = run.details["test_rows"], []
-    for level, bound in (("attacked", clopper_pearson_lower), ("certified", clopper_pearson_upper)):
+    share = run.details.get("doubtful_share", 0.0)
+    for level, bound, change in (
+        ("attacked", clopper_pearson_lower, -share),
+        ("certified", clopper_pearson_upper, share),
+    ):
         error = run.metrics.get(f"target/test/{level}_error")
-        ends.append(
-            None if error is None else bound(errors=round(error * rows), rows=rows, delta=delta / 2)
-        )
+        count = {"errors": round((error or 0) * rows), "rows": rows}
+        ends.append(None if error is None else widened(bound(**count, delta=delta / 2), change))
     return ends[0], ends[1]
 
 

@@ -130,10 +130,12 @@ class Table(Dialect, Labelled):
         others = [name for name in table.shared_headers() if fold(name) not in roles]
         caveats, cautions = table_dropping.doubts(table, len(tasks.test))
         subjects: list[str] = []
+        share = float(table.dropped.get("duplicates", 0))
         if hold_out and self.group_column is None:
             subjects += table_subjects.shared_subjects(
                 table, others, found, plan, kept, self.categorical
             )
+            share += table_subjects.subject_share(table, others, plan, kept)
         explained = subjects or tasks.caveats
         advice = {} if explained else {"dependence": table_subjects.splitting_advice(table, others)}
         return replace(
@@ -141,6 +143,7 @@ class Table(Dialect, Labelled):
             warnings=(*tasks.warnings, *warnings),
             caveats=(*caveats, *subjects, *tasks.caveats),
             cautions=tuple(cautions),
+            doubtful_share=0.0 if caveats or subjects else share,
             advice=advice,
             positions={use: torch.from_numpy(kept)[at] for use, at in tasks.positions.items()},
             filled_from_train=filled,

@@ -57,6 +57,10 @@ def shared_subjects(
             continue
         else:
             codes = np.where(feature.absent, np.nan, feature.values)
+        # Names such as S12_1 and S12_2 number the rows of a subject.
+        distinct = len(np.unique(codes[target])) == len(target)
+        if by_stem := distinct and feature is None and not named:
+            codes, hinted = _codes(table, name, stem=True), False
         if len(np.unique(codes[target][~np.isnan(codes[target])])) < (
             3 if hinted else _FEWEST_GROUPS
         ):
@@ -66,7 +70,9 @@ def shared_subjects(
             advice = (
                 f"Set data.group_column={name!r} to keep the rows of each on one side of the split."
             )
-            if not hinted and feature is not None:
+            if by_stem:
+                advice = "Put that start in a column, and set data.group_column to it."
+            elif not hinted and feature is not None:
                 advice += " If new rows will have these same values, list it in data.categorical."
         elif named and (seen := _in_sources(codes, features, plan, kept, name)):
             where = "a source row"
@@ -76,12 +82,25 @@ def shared_subjects(
             )
         else:
             continue
+        what = f"start of {name!r}" if by_stem else repr(name)
         yield (
-            f"{seen:,} of the {len(test):,} test rows have the same {name!r} as {where}. Rows of "
+            f"{seen:,} of the {len(test):,} test rows have the same {what} as {where}. Rows of "
             "one subject or group are not independent, so the error on new ones may be much "
             f"higher. {advice}"
         )
         return
+
+
+def subject_share(table: Columns, columns: Sequence[str], plan: Splits, kept: Array) -> float:
+    """The share of test rows whose named subject is also another target row's."""
+    rows = {use: kept[part.rows] for use, part in plan.target.items()}
+    test, shares = rows.pop("test"), [0.0]
+    for name in filter(_names_a_subject, columns):
+        codes = _codes(table, name)
+        own, trained = codes[test][~np.isnan(codes[test])], codes[np.concatenate([*rows.values()])]
+        if len(np.unique(own)) >= 3:
+            shares.append((len(own) - len(np.setdiff1d(own, trained))) / len(test))
+    return max(shares)
 
 
 def splitting_advice(table: Columns, columns: Sequence[str]) -> str:
@@ -115,11 +134,16 @@ def _names_a_subject(name: str) -> bool:
     return bool(_SUBJECT.fullmatch("".join(_words(name))))
 
 
-def _codes(table: Columns, name: str) -> Array:
-    """A number for each different cell, in their natural order, and NaN for a missing one."""
+def _codes(table: Columns, name: str, *, stem: bool = False) -> Array:
+    """A number for each different cell, in their natural order, and NaN for a missing one.
+
+    With `stem`, a cell's last word does not count.
+    """
     import pyarrow.compute as pc
 
     text = pc.utf8_lower(table.text(name))
+    if stem:
+        text = pc.replace_substring_regex(text, r"[-_/ ][^-_/ ]+$", "")
     distinct = pc.unique(text)
     padded = pc.utf8_lpad(distinct, 20)
     ranks = pc.rank(padded).to_numpy().astype(np.float64)

@@ -30,9 +30,9 @@ def screen(tasks: Tasks) -> Tasks:
     """The tasks with more warnings. Those that concern the bounds are caveats or cautions too."""
     target = _target_sample(tasks)
     copied = list(copies(tasks))
-    caveats = [*tasks.caveats, *(finding for finding, matters in copied if matters)]
+    caveats = [*tasks.caveats, *(finding for finding, share in copied if share is None)]
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
-    notes = [*tasks.notes, *(finding for finding, matters in copied if not matters)]
+    notes = [*tasks.notes, *(finding for finding, share in copied if share)]
     # A dataset that has caveats of its own, as for a split by time, knows better than a guess,
     # unless its advice shows that its split is still a random one.
     if not tasks.caveats or "dependence" in tasks.advice:
@@ -48,6 +48,7 @@ def screen(tasks: Tasks) -> Tasks:
         caveats=tuple(dict.fromkeys(caveats)),
         cautions=tuple(dict.fromkeys(cautions)),
         notes=tuple(dict.fromkeys(notes)),
+        doubtful_share=tasks.doubtful_share + sum(share or 0.0 for _, share in copied),
     )
 
 

@@ -15,12 +15,13 @@ from robust_transfer.contracts import Inputs, Task, Tasks
 from robust_transfer.experiment.prepare.screening_patterns import Array
 from robust_transfer.theory.negligible import could_shift_bracket, could_widen_bracket
 
+_PAID = ": too few to matter. The bracket is widened by their share."
 _SURVIVING_COPIES = 0.1
 _SAMPLED_VALUES = 1_000_000
 
 
-def copies(tasks: Tasks) -> Iterator[tuple[str, bool]]:
-    """What was found, and whether it could move the bracket."""
+def copies(tasks: Tasks) -> Iterator[tuple[str, float | None]]:
+    """What was found, and its share of the test rows if that is too small for a caveat."""
     test, rows = tasks.test, len(tasks.test)
     sources = {id(task.x): task for task in tasks.sources if task.shape == test.shape}
     others = {
@@ -43,12 +44,15 @@ def copies(tasks: Tasks) -> Iterator[tuple[str, bool]]:
         where = " or ".join(dict.fromkeys(uses[np.isin(hashes[rows:], hashes[:rows])].tolist()))
         found = f"{_count(seen, rows)} also occur in the {where} data"
         if could_shift_bracket((seen - seen_by_chance) / rows, rows):
-            yield f"{found}, which can make the test figures too hopeful. {advice}", True
+            yield f"{found}, which can make the test figures too hopeful. {advice}", None
             return
-        yield f"{found}: too few to matter.", False
+        yield f"{found}{_PAID}", (seen - seen_by_chance) / rows
     if repeats > 2 * repeats_by_chance and could_widen_bracket(repeats - repeats_by_chance, rows):
         found = f"{_count(repeats, rows)} repeat another test row"
-        yield f"{found}, which can make the confidence intervals too narrow. {advice}", True
+        yield f"{found}, which can make the confidence intervals too narrow. {advice}", None
+    elif repeats > 2 * repeats_by_chance:
+        found = f"{_count(repeats, rows)} repeat another test row"
+        yield f"{found}{_PAID}", (repeats - repeats_by_chance) / rows
 
 
 def _count(count: int, rows: int) -> str:

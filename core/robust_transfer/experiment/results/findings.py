@@ -26,6 +26,7 @@ from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import final_bounds
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.experiment.running.recording import describe_threat
+from robust_transfer.theory.negligible import widened
 
 Assessor = Callable[[nn.Module, Task, Plan], Report]
 
@@ -95,7 +96,8 @@ def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, fl
     metrics = split_metrics("test", report, tasks.test, model)
     metrics |= rare_class_metrics(report, tasks.test, model)
     if bracket := report.bracket(evaluation.delta):
-        metrics["guarantee/robust_error_lower"], metrics["guarantee/robust_error_upper"] = bracket
+        metrics["guarantee/robust_error_lower"] = widened(bracket[0], -tasks.doubtful_share)
+        metrics["guarantee/robust_error_upper"] = widened(bracket[1], tasks.doubtful_share)
     scoring = Scoring(tasks.train.kind, job.config.loss, evaluation.tolerance)
     return metrics | constant_metrics(tasks.train, tasks.test, scoring)
 
@@ -115,6 +117,7 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "tolerance": job.config.evaluation.tolerance,
         "sampling": tasks.sampling,
         "caveats": list(tasks.caveats),
+        "doubtful_share": tasks.doubtful_share,
         "notes": list(tasks.notes),
         "attack_names": [name_of(attack) for attack in job.config.evaluation.attacks],
         "attacks": [asdict(record) for record in report.attacks],

@@ -128,6 +128,7 @@ def _evidence(
         truth=tasks.truth,
         caveats=tasks.caveats,
         cautions=tasks.cautions,
+        doubtful_share=tasks.doubtful_share,
         filled_from_train=tasks.filled_from_train,
         threat_saw_target=job.threat_saw_target,
         reports=reports,
