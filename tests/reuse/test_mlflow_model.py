@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from mlflow.pyfunc.scoring_server import invocations
 
 import robust_transfer
 from clinic import linear_config, trained, visits
@@ -20,7 +21,7 @@ def test_the_signature_and_environment_describe_the_model():
     predictor = trained(linear_config(visits()), folder="model")
     model, new = mlflow.pyfunc.load_model("model"), visits(20, seed=1).drop(columns="ill")
     signature, found = model.metadata.signature, model.predict(new, params={"radius": True})
-    assert signature.inputs.required_input_names() == list(new)
+    assert signature.inputs.input_names()[-4:] == list(new)
     assert signature.outputs.input_names() == list(found)
     assert signature.outputs.pandas_types()[0] == found.label.dtype == "int64"
     pd.testing.assert_frame_equal(found, predictor.predict(new, radius=True).drop(columns="row"))
@@ -39,6 +40,36 @@ def test_an_image_model_takes_any_type_of_array_but_no_file_name():
     np.save("new.npy", x)
     with pytest.raises(robust_transfer.InputError, match="has shape"):
         model._model_impl.predict("new.npy")
+
+
+def answer(model, body, kind="application/json"):
+    """What a server would say, without starting one."""
+    response = invocations(body, kind, model, model.metadata.get_input_schema()).response
+    return pd.DataFrame(json.loads(response)["predictions"])
+
+
+def test_a_table_model_takes_raw_or_encoded_arrays_of_the_right_width_only():
+    predictor = trained(linear_config(visits()), folder="model")
+    model, new = mlflow.pyfunc.load_model("model"), visits(20, seed=1).drop(columns="ill")
+    expected, x = predictor.predict(new).probability_1, predictor.read(new).x.numpy()
+    for form in (new[new.columns[::-1]], new.to_numpy(), x, x.tolist()):
+        np.testing.assert_allclose(model.predict(form).probability_1, expected)
+    served = answer(model, json.dumps({"inputs": x.tolist()}))
+    np.testing.assert_allclose(served.probability_1, expected)
+    with pytest.raises(robust_transfer.InputError, match="shape"):
+        model.predict(np.hstack([x, x]))
+    with pytest.raises(robust_transfer.InputError, match="ward"):
+        model.predict(new.drop(columns="ward"))
+
+
+def test_a_model_of_arrays_takes_frames_lists_and_csv():
+    x, y = (np.asarray(part) for part in rows("binary"))
+    predictor = trained(linear_config({"name": "arrays", "x": x, "y": y}), folder="model")
+    model, expected = mlflow.pyfunc.load_model("model"), predictor.predict(x).probability_1
+    frame = pd.DataFrame(x).add_prefix("sensor")
+    found = [model.predict(form) for form in (frame, pd.DataFrame(x), x.tolist())]
+    for table in (*found, answer(model, frame.to_csv(index=False), "text/csv")):
+        np.testing.assert_allclose(table.probability_1, expected, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -6,10 +6,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from mlflow.models import Model, ModelSignature
-from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
 LOADER = "robust_transfer.experiment.reuse.prediction"
 _PINNED = ("robust-transfer", "mlflow", "numpy", "pandas", "torch")
@@ -58,19 +57,19 @@ def describe_as_mlflow_model(
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def _inputs(inputs: Mapping[str, Any]) -> Schema:
-    """The model's own reader checks types. MLflow would refuse 63 for a column of doubles, TRUE
-    for one of text, and float64 or bytes for an image of float32.
+def _inputs(inputs: Mapping[str, Any]) -> Schema | None:
+    """A table's columns. Types and absent columns are left to the model's own reader, since MLflow
+    would refuse 63 for a column of doubles, and TRUE for one of text.
+
+    Other models state no inputs: any schema would refuse their rows as a DataFrame or a list.
     """
-    columns = inputs["encoding"].get("columns")
-    names = [column["name"] for column in columns] if columns else inputs["names"]
-    if not names:
-        return Schema([TensorSpec(np.dtype(object), (-1,))])
-    if list(names) != list(inputs["names"]):
-        return Schema([ColSpec(AnyType(), name) for name in names])
-    # Rows of plain numbers may also come as an array, whose columns MLflow calls 0, 1 and so on.
-    # They come first, since MLflow renames a column called 0 after its position.
-    either: list[Any] = [*range(len(names)), *names]
+    if not (columns := inputs["encoding"].get("columns")):
+        return None
+    # Rows may also come as an array, whose columns MLflow calls 0, 1 and so on. They come first,
+    # since MLflow renames a column called 0 after its position. It drops the columns that it does
+    # not know, so without one position to spare an array that is too wide would be cut to fit.
+    positions = range(max(len(columns), *inputs["shape"]) + 1)
+    either: list[Any] = [*positions, *(column["name"] for column in columns)]
     return Schema([ColSpec(AnyType(), name, required=False) for name in either])
 
 
