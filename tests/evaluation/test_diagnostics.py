@@ -82,6 +82,25 @@ def test_a_constant_predictor_is_flagged(outputs):
     assert any("constant predictor" in line for line in report.warnings)
 
 
+@pytest.mark.parametrize(("slope", "advice"), [(0.0, "collapsed"), (3.0, "decision.recall")])
+def test_a_rare_class_is_not_taken_for_collapsed_training(slope, advice):
+    model = Apply(lambda x: slope * x[:, 0, 0, :1] - 5)
+    warnings = run(model, y=Y.clamp(max=1)).warnings
+    (warning,) = (line for line in warnings if "same prediction" in line)
+    assert [word for word in ("collapsed", "decision.recall") if word in warning] == [advice]
+
+
+def test_flat_zones_raise_no_doubt_once_every_row_is_broken_or_certified():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 1), nn.ReLU(), nn.Linear(1, 1))
+    model[1].weight.data, model[1].bias.data = torch.eye(1, 16), torch.tensor([-0.5])
+    model[3].weight.data, model[3].bias.data = torch.ones(1, 1), torch.tensor([-0.001])
+    attacks = [{"name": "pgd", "random_start": False}, {"name": "square", "queries": 50}]
+    settings = {"threat": {**LINF, "eps": 0.2}, "y": predictions(model, X), "attacks": attacks}
+    assert "gradient_free_wins" in run(model, **settings).diagnostics
+    report = run(model, certifiers=["auto"], **settings)
+    assert report.attacked_error == report.certified_error and report.diagnostics == ()
+
+
 def test_outputs_that_are_not_finite_count_as_errors():
     model = Apply(lambda x: MODEL(x) + 0 * (x[:, 0, 0, :1] - 0.2).log())
     report = run(model)

@@ -8,6 +8,7 @@ from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject, outputs_of
 
 _PROBED_ROWS = 64
+_COLLAPSED_SPREAD = 0.05  # of a logit over the rows: about a point of probability
 _FURTHER_STEPS = (0.2, 0.1, 0.1, 0.05, 0.05)  # as shares of the threat's radius
 
 
@@ -32,9 +33,11 @@ def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]
     if _is_constant(subject, clean):
         found["constant_predictor"] = (
             "The model makes the same prediction for every row, and a constant predictor's "
-            "robustness is empty. Training may have collapsed: try a smaller threat, or in "
-            "certified training a larger clean_weight and representation.batch_norm."
+            f"robustness is empty. {_cure_for_constant(subject, clean)}"
         )
+    # No attack can do more than break the rows that are neither broken nor certified.
+    if certified.any() and not _many(~search.broken & ~certified):
+        return found
     if (share := _flat_share(subject, ~search.wrong & ~certified)) >= 0.05:
         found["zero_gradients"] = (
             f"The gradient is zero on about {share:.0%} of the rows, which no certificate covers, "
@@ -66,6 +69,24 @@ def _is_constant(subject: Subject, clean: Tensor) -> bool:
     return bool((predictions == predictions[0]).all())
 
 
+def _cure_for_constant(subject: Subject, clean: Tensor) -> str:
+    kind = subject.scoring.kind
+    if kind == "regression" or clean.std(dim=0).max() < _COLLAPSED_SPREAD:
+        return (
+            "Training may have collapsed: try a smaller threat, or for a network in certified "
+            "training a larger clean_weight and representation.batch_norm."
+        )
+    cure = "algorithm.target.class_weight=balanced"
+    if kind == "binary":
+        cure = "decision.recall or decision.threshold, and name the class in decision.positive"
+    return f"Its scores do differ between rows. For a run to find a rarer class, set {cure}."
+
+
+def _many(rows: Tensor) -> bool:
+    """Whether a mask holds at least two rows, and 1% of all."""
+    return int(rows.sum()) >= max(2, 0.01 * len(rows))
+
+
 def _margin_and_slope(subject: Subject, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """The smallest margin and its gradient, which is zero where it is missing or NaN."""
     x = x.detach().clone().requires_grad_()
@@ -91,9 +112,9 @@ def _flat_share(subject: Subject, undecided: Tensor) -> float:
 
 def _missed_by_gradients(search: Search) -> int:
     """How many rows only gradient-free attacks broke, if at least two and 1% of all."""
-    count = int((search.without_gradients & ~search.with_gradients).sum())
+    missed = search.without_gradients & ~search.with_gradients
     tried = any(record.gradient_passes for record in [*search.records, *search.loss_records])
-    return count if tried and count >= max(2, 0.01 * len(search.margin)) else 0
+    return int(missed.sum()) if tried and _many(missed) else 0
 
 
 def _still_improving(search: Search, clean: Tensor, certified: Tensor) -> bool:
