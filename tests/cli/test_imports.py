@@ -9,10 +9,11 @@ from robust_transfer.config.convert import to_yaml
 
 SLOW = (
     *("pytorch_lightning", "torchmetrics", "mlflow", "sqlalchemy", "matplotlib", "sklearn"),
-    *("scipy.optimize", "scipy.stats", "torch._dynamo", "sympy", "onnx", "jinja2"),
+    *("scipy.optimize", "scipy.special", "scipy.stats", "torch._dynamo"),
+    *("sympy", "onnx", "jinja2"),
 )
 SCRIPT = """
-import sys, traceback
+import gc, sys, traceback
 from robust_transfer.cli import main
 
 class Watcher:
@@ -27,7 +28,7 @@ for words in (["run", "sites.yaml", "--dry-run"], ["predict", "model", "visits.c
     try:
         main(words)
     except SystemExit as end:
-        assert not end.code
+        assert not end.code and gc.isenabled()
 """
 
 

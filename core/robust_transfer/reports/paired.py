@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 import numpy as np
+import scipy  # it loads `special`, which is slow to import, on first use
 from numpy.typing import NDArray
-from scipy import special
 
 Rows = NDArray[np.float64]
 
@@ -52,9 +52,9 @@ def _over_rows(differences: Rows, delta: float, binary: bool) -> tuple[float, fl
         return float(differences.mean()), _student(deviation, len(differences), delta)
     # One more disagreement each way keeps the coverage when the real ones are few, or none.
     padded = np.append(differences, (-1.0, 1.0))
-    width = special.ndtri(1 - delta / 2) * padded.std() / math.sqrt(len(padded))
+    width = scipy.special.ndtri(1 - delta / 2) * padded.std() / math.sqrt(len(padded))
     return float(padded.mean()), float(width)
 
 
 def _student(deviation: float, count: int, delta: float) -> float:
-    return float(special.stdtrit(count - 1, 1 - delta / 2)) * deviation / math.sqrt(count)
+    return float(scipy.special.stdtrit(count - 1, 1 - delta / 2)) * deviation / math.sqrt(count)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
+import scipy  # it loads `special`, which is slow to import, on first use
 from numpy.typing import ArrayLike
-from scipy import special
 
 Direction = Literal["up", "down", "either"]
 
@@ -33,7 +33,7 @@ def mean_of(draws: ArrayLike, errs: Direction = "either") -> Estimate:
     values = np.asarray(draws, dtype=np.float64)
     mean, half = float(values.mean()), math.inf
     if len(values) > 1:
-        quantile = float(special.stdtrit(len(values) - 1, 0.975))
+        quantile = float(scipy.special.stdtrit(len(values) - 1, 0.975))
         half = quantile * float(values.std(ddof=1)) / math.sqrt(len(values))
     return Estimate(mean, (mean - half, mean + half), errs)
 

@@ -6,7 +6,7 @@ on each side, and picking the best of K models on the same rows spends ``delta /
 
 import math
 
-from scipy import special
+import scipy  # it loads `special`, which is slow to import, on first use
 
 from robust_transfer.theory.conditions import (
     log_confidence,
@@ -32,7 +32,7 @@ def clopper_pearson_upper(*, errors: int, rows: int, delta: float) -> float:
     _require_binomial(errors, rows, delta)
     if errors == rows:
         return 1.0
-    return float(special.betainccinv(float(errors + 1), float(rows - errors), delta))
+    return float(scipy.special.betainccinv(float(errors + 1), float(rows - errors), delta))
 
 
 def clopper_pearson_lower(*, errors: int, rows: int, delta: float) -> float:
@@ -46,7 +46,7 @@ def clopper_pearson_lower(*, errors: int, rows: int, delta: float) -> float:
     _require_binomial(errors, rows, delta)
     if errors == 0:
         return 0.0
-    return float(special.betaincinv(float(errors), float(rows - errors + 1), delta))
+    return float(scipy.special.betaincinv(float(errors), float(rows - errors + 1), delta))
 
 
 def binary_kl(*, mean: float, reference: float) -> float:

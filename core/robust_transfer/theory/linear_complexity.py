@@ -7,8 +7,8 @@ n = `samples` rows. The attack has radius alpha in the l_p norm (p = `order`), a
 import math
 
 import numpy as np
+import scipy  # it loads `special`, which is slow to import, on first use
 from numpy.typing import ArrayLike
-from scipy import special
 
 from robust_transfer.theory.arrays import Floats, finite_array, sign_array
 from robust_transfer.theory.conditions import (
@@ -98,7 +98,7 @@ def mean_absolute_sign_sum(*, samples: int) -> float:
     Exactly ``2 Gamma(k + 1/2) / (sqrt(pi) Gamma(k))``, with ``k = ceil(n / 2)``.
     """
     require_count(samples=samples)
-    return 2 * float(special.poch(float((samples + 1) // 2), 0.5)) / math.sqrt(math.pi)
+    return 2 * float(scipy.special.poch(float((samples + 1) // 2), 0.5)) / math.sqrt(math.pi)
 
 
 def ramp_loss(*, margins: ArrayLike, margin_scale: float) -> Floats:

@@ -10,8 +10,8 @@ probability ``1 - delta``.
 import math
 
 import numpy as np
+import scipy  # it loads `special`, which is slow to import, on first use
 from numpy.typing import ArrayLike
-from scipy import special
 
 from robust_transfer.theory.arrays import Floats, finite_array, sign_array
 from robust_transfer.theory.conditions import (
@@ -122,7 +122,7 @@ def deterministic_error_bound(
         delta=delta - sampling_delta,
         choices=choices,
     )
-    return min(1.0, gibbs_risk / float(special.ndtr(threshold)))
+    return min(1.0, gibbs_risk / float(scipy.special.ndtr(threshold)))
 
 
 def single_draw_error_bound(

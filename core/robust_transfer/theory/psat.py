@@ -19,8 +19,8 @@ lT      `log_steps`
 import math
 
 import numpy as np
+import scipy  # it loads `special`, which is slow to import, on first use
 from numpy.typing import ArrayLike, NDArray
-from scipy import special
 
 from robust_transfer.theory.conditions import (
     require,
@@ -71,7 +71,7 @@ def log_steps(*, steps: float) -> float:
     Erratum: the paper bounds the harmonic sum by ``2 log T``, which fails at T = 1 and 2.
     """
     require_count(steps=steps)
-    harmonic = float(special.digamma(float(steps) + 1)) + np.euler_gamma
+    harmonic = float(scipy.special.digamma(float(steps) + 1)) + np.euler_gamma
     return max(math.log(steps), harmonic / 2)
 
 

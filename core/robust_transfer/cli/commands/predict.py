@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from robust_transfer.cli.imports import importing
 from robust_transfer.cli.options import Json, Plugins, TrackingUri
 from robust_transfer.errors import InputError, require
 from robust_transfer.text import csv_safe
@@ -36,8 +37,9 @@ def command(
         require(output.resolve() != file.resolve(), "--output would overwrite the rows to predict.")
         require(output.parent.is_dir() and not output.is_dir(), f"Cannot write to {output}.")
 
-    from robust_transfer.experiment.reuse.prediction import opened
-    from robust_transfer.experiment.running.recording import describe_threat
+    with importing():
+        from robust_transfer.experiment.reuse.prediction import opened
+        from robust_transfer.experiment.running.recording import describe_threat
 
     # A plugin's prints must not spoil the table.
     with redirect_stdout(sys.stderr), opened(run_id, tracking_uri, plugin or ()) as predictor:

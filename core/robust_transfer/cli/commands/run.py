@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from robust_transfer.cli.imports import importing
 from robust_transfer.cli.options import Json, Overrides, Plugins, TrackingUri
 from robust_transfer.errors import require
 
@@ -39,8 +40,11 @@ def command(
         settings.append(f"tracking.uri={json.dumps(tracking_uri, ensure_ascii=False)}")
 
     if dry_run:
-        from robust_transfer.cli.preview import preview, print_preview
-        from robust_transfer.experiment.prepare import prepare
+        with importing():
+            import pandas  # noqa: F401  (a table's reader would import it later)
+
+            from robust_transfer.cli.preview import preview, print_preview
+            from robust_transfer.experiment.prepare import prepare
 
         with redirect_stdout(sys.stderr):
             description = preview(prepare(str(config), settings, plugin or ()))

@@ -27,6 +27,11 @@ from robust_transfer.nn.capture.watching import RANDOM, is_users
 
 Code = Mapping[CodeType, dict[str, Any]]
 _ATOMS = (str, bytes, int, float, complex, np.generic, type(None), torch.dtype)
+_GLOBAL_HOOKS = [
+    name
+    for name in vars(torch.nn.modules.module)
+    if re.fullmatch(r"_global_(for|back)ward(_pre)?_hooks", name)
+]
 _GENERATOR = "a random generator"
 _SIZE_NAMES = frozenset({"len", "size", "shape", "numel"})
 
@@ -128,8 +133,7 @@ def script_sizes(model: nn.Module) -> set[int]:
 
 def global_hooks() -> dict[str, dict[Any, Any]]:
     """The tables of hooks that run for every module."""
-    everything = vars(torch.nn.modules.module).items()
-    return {k: v for k, v in everything if re.fullmatch(r"_global_(for|back)ward(_pre)?_hooks", k)}
+    return {name: getattr(torch.nn.modules.module, name) for name in _GLOBAL_HOOKS}
 
 
 def _compares(code: CodeType) -> bool:
