@@ -44,9 +44,10 @@ def checking(m, x):
     assert -1 <= x.min() <= x.max() <= 2
     if not x.isfinite().all():
         raise ValueError(f"{x.max().item()} is not finite")
-    return m(x)
+    with torch.enable_grad():
+        return m(x)
 """
-exec(CHECKING, own := {})
+exec(CHECKING, own := {"torch": torch})
 checking = own["checking"]
 
 

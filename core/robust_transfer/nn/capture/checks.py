@@ -19,12 +19,13 @@ def only_decides_to_raise(frame: FrameType | None) -> bool:
         own += [frame] if is_users(frame.f_code.co_filename) else []
         frame = frame.f_back
     # Under a `try` the error could be caught, which would make the check a branch.
-    caught = any(_may_catch(caller.f_code) for caller in own)
+    caught = any(map(_may_catch, own))
     return bool(own) and not caught and _raises_or_goes_on(own[0].f_code, own[0].f_lasti)
 
 
-def _may_catch(code: CodeType) -> bool:
-    return any(step.opname == "PUSH_EXC_INFO" for step in dis.get_instructions(code))
+def _may_catch(frame: FrameType) -> bool:
+    handled = vars(dis.Bytecode(frame.f_code))["exception_entries"]
+    return any(entry.start <= frame.f_lasti < entry.end for entry in handled)
 
 
 def _raises_or_goes_on(code: CodeType, start: int) -> bool:
