@@ -4,7 +4,7 @@ import tempfile
 import time
 
 import robust_transfer
-from robust_transfer.experiment.running import runner
+from robust_transfer.experiment.running import flow
 from robust_transfer.reports import store_page
 from robust_transfer.tracking.store import Store
 
@@ -17,7 +17,7 @@ def main() -> None:
         store_page(store, run_id)
         seconds.append(time.process_time() - start)
 
-    runner.store_page = timed_page
+    flow.store_page = timed_page
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
         result = robust_transfer.run("quickstart", [f"tracking.uri={folder}"])

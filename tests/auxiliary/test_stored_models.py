@@ -16,7 +16,7 @@ import robust_transfer
 from oracle import rows
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.reuse.loading import load_folder
-from robust_transfer.experiment.running import runner
+from robust_transfer.experiment.running import training
 from robust_transfer.experiment.running.saving import store_model
 from small import learn
 from transfer import FACTORIES, GOOD, linear, on_rows, quick
@@ -58,7 +58,7 @@ def trained(monkeypatch):
         outputs.append(model(X).detach())
         store_model(folder, job, model, decision)
 
-    monkeypatch.setattr(runner, "store_model", store)
+    monkeypatch.setattr(training, "store_model", store)
     return outputs
 
 

@@ -5,49 +5,53 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from robust_transfer.errors import Interrupted
 from robust_transfer.evaluation import assess
+from robust_transfer.evaluation.proofs import prove
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.experiment.running.learning import Learner
-from robust_transfer.experiment.running.progress import Progress
-from robust_transfer.experiment.running.ranks import ranks, world_of
-from robust_transfer.experiment.running.runner import execute
+from robust_transfer.experiment.running.lifecycle import interruptible
+from robust_transfer.experiment.running.ranks import world_of
 from robust_transfer.experiment.running.shards import assess_on_all
 from robust_transfer.registry import discover
-from robust_transfer.tracking.store import Store
 from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
-from small import command, plugin_file, small
-from trouble import IN_SOURCE, assert_close, assert_same, kill, runs_of, trapped, uri_of, weights
+from small import plugin_file, small
+from trouble import assert_close, assert_same, runs_of, uri_of
+from two_ranks import learned, placed, tracked_run
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
-TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
 SGD = {"optimizer": "sgd", "learning_rate": 0.1, "momentum": 0.9, "epochs": 3, "batch_size": 15}
 NETWORK = {"name": "mlp", "hidden": [8], "features": 4}
+ASSESS_PROVE = "robust_transfer.evaluation.assess.prove"
+FIXED_START = {"random_start": False}
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=TWO_GPUS)])
-def pair(request):
-    """Settings for two ranks, and one follower for all the tests."""
-    trainer = {"accelerator": request.param, "devices": 2, "precision": "64-true"}
-    with ranks(prepare(small(trainer=trainer))) as world:
-        yield trainer, world.crew
+def on_both(pair, config, plugins=()):
+    """What each rank learns. Rank 0's error is raised."""
+    first, second = pair(lambda world: learned(prepare(config, plugins=plugins), world))
+    if isinstance(first, BaseException):
+        raise first
+    return first, second
 
 
-def both(config, crew, plugins=()):
-    """The learner and model of one process, then those of two, and the pieces of work shared."""
-    job, before = prepare(config, plugins=plugins), crew._calls
-    alone = Learner(job, world_of(job), Ledger())
-    with ranks(job, crew) as world:
-        together = Learner(job, world, Ledger())
-        return alone, alone.learn(), together, together.learn(), crew._calls - before
+def like_one_process(pair, config, plugins=()):
+    """Check that each rank ends with the weights of one process. Returns each stage's ranks."""
+    job = prepare(config, plugins=plugins)
+    expected = Learner(job, world_of(job), Ledger()).learn().state_dict()
+    (warnings, ranks, first, _), (_, _, second, _) = on_both(pair, config, plugins)
+    assert not [warning for warning in warnings if "one device" in warning or warning == "parted"]
+    assert_close(first, expected)
+    assert_same(second, first)
+    return ranks
 
 
 def uneven_data():
@@ -70,13 +74,23 @@ def test_two_ranks_learn_the_weights_of_one(pair, objective, batch_norm):
     config = small(
         data=uneven_data(),
         representation={**NETWORK, "batch_norm": batch_norm},
-        algorithm={"source": stage, "target": stage, "solver": "gradient"},
-        trainer=pair[0],
+        algorithm={"source": stage, "target": {**stage, "lam": 0.001}, "solver": "gradient"},
+        attack=FIXED_START,
+        trainer=pair.trainer,
     )
-    alone, one, together, two, shared = both(config, pair[1])
-    assert shared == 2 and len(together.transferred.heads) == 3
-    for ours, theirs in ((two, one), (together.transferred, alone.transferred)):
-        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-9)
+    assert like_one_process(pair, config) == {"source": 2, "target": 2}
+
+
+def test_weight_perturbation_averaging_and_patience_learn_the_same_on_two_ranks(pair):
+    keys = {"objective": "awp", "ema": 0.5, "keep": "best", "patience": 1, "accumulate": 2}
+    config = small(
+        data={"validation_size": 21},
+        representation={**NETWORK, "batch_norm": True},
+        algorithm={"name": "scratch", "target": {**SGD, **keys, "epochs": 6}},
+        attack=FIXED_START,
+        trainer=pair.trainer,
+    )
+    assert like_one_process(pair, config) == {"target": 2}
 
 
 TUNING = {**SGD, "ramp": 0}
@@ -91,6 +105,8 @@ ALGORITHMS = {  # the settings, and how many of the stages are shared among rank
     "psat": ({"source": SGD}, 1),
     "finetune": ({"source": SGD, "method": "l2sp", "target": TUNING}, 2),
     "pacbayes": ({"source": SGD, "steps": 3, "prior_size": 10}, 1),
+    "linear": ({}, 0),
+    "pooled": ({"steps": 5, "width": 4, "episodes": 2}, 0),
 }
 
 
@@ -98,7 +114,11 @@ def config_of(name, **changes):
     auxiliary = {"auxiliary": "sources"} if name in HYPOTHESIS_TRANSFER else {}
     algorithm = {"name": name, **ALGORITHMS[name][0]}
     parts = {"data": {"sources": 1}, "representation": NETWORK, "algorithm": algorithm}
-    return small(**parts, **auxiliary, **changes)
+    config = small(**parts, **auxiliary, **changes, attack=FIXED_START)
+    if name == "pooled":  # it builds its own features, for sources with the target's labels
+        del config["representation"]
+        config["algorithm"] = algorithm
+    return config
 
 
 def test_no_algorithm_is_left_out():
@@ -107,9 +127,8 @@ def test_no_algorithm_is_left_out():
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_learns_the_same_on_two_ranks(pair, name):
-    _, one, together, two, shared = both(config_of(name, trainer=pair[0]), pair[1])
-    assert shared == ALGORITHMS[name][1], together.ledger.warnings
-    assert_close(two.state_dict(), one.state_dict())
+    ranks = like_one_process(pair, config_of(name, trainer=pair.trainer))
+    assert list(ranks.values()).count(2) == ALGORITHMS[name][1]
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -124,27 +143,34 @@ def test_every_algorithm_goes_on_from_a_stop_in_each_stage(name):
 
     model, expected = None, whole.learn()
     while model is None:
-        with suppress(Interrupted):
+        with suppress(SystemExit), interruptible():
             model = Learner(job, World(), Ledger(), stop_once, Path("checkpoints")).learn()
     assert stopped == whole.ledger.fits.keys()
     assert_same(model.state_dict(), expected.state_dict())
 
 
-def test_each_of_101_rows_counts_once(pair):
+def test_each_of_101_rows_is_attacked_and_certified_once(pair):
     config = small(
         data=uneven_data(),
         threat={"eps": 0.2},
         representation={**NETWORK, "features": 8},
         algorithm={"name": "scratch", "target": {"epochs": 30, "learning_rate": 0.03}},
-        evaluation={"attacks": ["pgd"], "certifiers": ["interval"]},
-        trainer=pair[0],
+        evaluation={"attacks": [{"name": "pgd", **FIXED_START}], "certifiers": ["interval"]},
+        trainer=pair.trainer,
     )
     job = prepare(config)
-    model, before = Learner(job, world_of(job), Ledger()).learn(), pair[1]._calls
-    with ranks(job, pair[1]) as world:
-        arguments = (model.to(world.device), job.tasks.test, plan_of(job))
-        one, two = assess(*arguments), assess_on_all(world, *arguments)
-    assert pair[1]._calls == before + 1 and len(two.broken) == 101
+    model = Learner(job, world_of(job), Ledger()).learn()
+
+    def evaluate(world):
+        """Also the rows that this rank's certifiers were given."""
+        with placed(job, world) as world, mock.patch(ASSESS_PROVE, wraps=prove) as spy:
+            work = [(job.tasks.test, plan_of(job))]
+            reports = assess_on_all(world, None if world.rank else model, work)
+        return reports, sum(len(call.args[0].task) for call in spy.call_args_list)
+
+    ([two], ours), (nothing, theirs) = pair(evaluate)
+    one = assess(model.to(world_of(job).device), job.tasks.test, plan_of(job))
+    assert (ours, theirs, len(two.broken), nothing) == (51, 50, 101, [])
     assert 0 < one.clean_error < one.attacked_error < one.certified_error < 1
     for name in ("clean_error", "attacked_error", "certified_error", "certifiers"):
         assert getattr(two, name) == getattr(one, name)
@@ -156,83 +182,123 @@ def test_each_of_101_rows_counts_once(pair):
     ]
 
 
-SERIAL = """
+ALGORITHM = """
 def pretrain(self, sources, fit):
-    model = torch.nn.Linear(6, 1)
-    def step():
-        with open("steps", "a") as file:
-            file.write("x")
-        model.weight.data *= 0.5
-        return 1.0, False
-    fit(SolverStage("solver", model, sources, step, 3))
-    fit(Stage("serial", model, sources[:1], Training(epochs=1), sequential=True))
-    fit(Stage("tiny", model, sources[:1], Training(epochs=1, batch_size=1)))
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    model, self.notes[:] = torch.nn.Linear(6, 1), [0.1]
+    task, plain = sources[:1], Training(epochs=1, optimizer="sgd", objective="standard")
+{}
     return model
 
 def adapt(self, transferred, target_train, fit):
     import copy
-    model = copy.deepcopy(transferred)
-    penalty = lambda: fit.setup.regularizer.value(model.weight).sum()
+    model, weight = copy.deepcopy(transferred), self.notes[-1]
+    penalty = lambda: weight * fit.setup.regularizer.value(model.weight).sum()
     fit(Stage("target", model, [target_train], Training(epochs=3, optimizer="sgd"), penalty))
     return model
+
+notes = []
 """
 
 
-def test_serial_stages_run_once_and_a_plugins_closures_reach_the_other_rank(pair):
-    plugin = plugin_file(SERIAL, "register_algorithms")
-    _, one, _, two, shared = both(small(algorithm="mine", trainer=pair[0]), pair[1], [plugin])
-    assert shared == 1 and Path("steps").read_text() == "xxx" * 2
-    torch.testing.assert_close(two.state_dict(), one.state_dict(), rtol=0, atol=1e-9)
+def algorithm(pair, *lines):
+    """A config and a plugin whose `pretrain` has these lines, and leaves a penalty's weight."""
+    source = ALGORITHM.format("\n".join(f"    {line}" for line in lines))
+    config = small(algorithm="mine", attack=FIXED_START, trainer=pair.trainer)
+    return config, [plugin_file(source, "register_algorithms")]
 
 
-def test_nan_stops_every_rank_and_the_next_run_is_one_run_with_its_baseline(pair, store, tmp_path):
-    wild = {**SGD, "learning_rate": 1e200, "objective": "standard"}
-    job = prepare(small(data={"kind": "regression"}, algorithm={"source": wild}, trainer=pair[0]))
-    with ranks(job, pair[1]) as world, pytest.raises(FloatingPointError, match="'source' became"):
-        Learner(job, world, Ledger()).learn()
-
-    config = small(
-        experiment=tmp_path.name,
-        representation=NETWORK,
-        trainer={**pair[0], "precision": "bf16-mixed"},
-        baselines={"scratch": {"algorithm": {"target": {"epochs": 3}}}},
+def test_stages_that_cannot_be_shared_leave_every_rank_the_same_weights_and_state(pair):
+    mine = algorithm(
+        pair,
+        "def step():",
+        "    model.weight.data *= 0.5 + 1e-3 * rank  # as if it rounded in another way",
+        "    self.notes.append(0.2)",
+        "    return 1.0, False",
+        "fit(SolverStage('solver', model, sources, step, 3))",
+        "notes = self.notes",
+        "penalty = lambda: (notes.append(notes[-1] + 0.1), model.weight.square().sum())[1]",
+        "fit(Stage('stateful', model, task, plain, penalty, sequential=True))",
+        "fit(Stage('tiny', model, task, Training(epochs=1, batch_size=1)))",
     )
-    before = pair[1]._calls
-    result = execute(prepare(config), Store(uri_of(store)), Progress(), crew=pair[1])
-    assert pair[1]._calls - before == 2 * (1 + 2)  # each run's network, and two evaluations
-    runs = runs_of(uri_of(store), tmp_path.name)
-    assert [run.info.run_id for run in runs] == [
-        result.run_id,
-        result.baselines["scratch"]["run_id"],
-    ]
-    assert {run.info.status for run in runs} == {"FINISHED"}
-
-
-@pytest.mark.slow
-def test_a_dead_rank_and_a_signal_end_the_run_and_it_resumes(capsys, monkeypatch, store, tmp_path):
-    uri, settings = uri_of(store), [store, "trainer.devices=2", "trainer.accelerator=cpu"]
-    assert command(capsys, "run", *trapped(), *settings, f"experiment={tmp_path.name}")[0] == 0
-    monkeypatch.setenv("TRAP", f"{IN_SOURCE} 1 {kill('SIGKILL')}")
-    code, _, err = command(capsys, "run", *trapped(), *settings, f"experiment={tmp_path.name}")
-    assert code == 1 and "error: Rank 1 of 2 ended by SIGKILL" in err and "Traceback" not in err
-    whole, _, broken = runs_of(uri, tmp_path.name)
-    assert broken.info.status == "FAILED"
-
-    monkeypatch.setenv("TRAP", f"{IN_SOURCE} 0 {kill('SIGTERM')}")
-    assert command(capsys, "run", "--resume", broken.info.run_id, store)[0] == 143
-    assert Store(uri).get(broken.info.run_id).info.status == "KILLED"
-    monkeypatch.delenv("TRAP")
-    assert command(capsys, "run", "--resume", broken.info.run_id, store)[0] == 0
-    assert_same(weights(broken.info.run_id, uri), weights(whole.info.run_id, uri))
+    assert like_one_process(pair, *mine) == {"stateful": 1, "tiny": 1, "target": 2}
 
 
 @pytest.mark.parametrize(
-    ("trainer", "message"),
-    [("{num_nodes: 2}", "needs torchrun"), ("{accelerator: gpu, devices: 99}", "needs 99 GPU(s)")],
+    ("line", "warning"),
+    [
+        ("self.notes.append(0.1 + rank)", "'target' was trained on one device"),
+        ("rank and fit.at('fold')(Stage('source', model, task, plain))", "parted"),
+        ("rank or fit.at('fold')(Stage('source', model, task, plain))", "parted"),
+    ],
+    ids=["another penalty", "a fold more", "a fold fewer"],
 )
-def test_missing_hardware_is_refused_before_there_is_a_store(capsys, trainer, message):
-    code, _, err = command(capsys, "run", *trapped(), f"trainer={trainer}")
-    assert code == 2 and message in err and not Path("mlruns").exists()
+def test_ranks_that_choose_differently_give_the_model_of_rank_zero(pair, line, warning):
+    config, plugins = algorithm(pair, line)
+    (warnings, ranks, model, _), _ = on_both(pair, config, plugins)
+    job = prepare(config, plugins=plugins)
+    assert_same(model, Learner(job, world_of(job), Ledger()).learn().state_dict())
+    assert ranks == {"target": 1} and len(warnings) == 1 and warning in warnings[0]
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+def test_a_callback_that_stops_one_rank_stops_both_at_that_step(pair, store, hook):
+    def stop(self, trainer, *_):
+        trainer.should_stop |= trainer.global_rank == 1 and trainer.global_step == self.last
+
+    def work(world):
+        hooks = {hook: stop, "on_train_end": lambda _, t, m: steps.append(t.global_step)}
+        callback, steps = type("Stop", (pl.Callback,), hooks)(), []
+        job = prepare(config)
+        callback.last = -(-len(job.tasks.train) // 8) + (hook == "on_train_batch_end")
+        tracked_run(job, world, uri, callbacks=[callback])
+        return steps == [callback.last]
+
+    target, uri = {**SGD, "epochs": 9, "batch_size": 8}, uri_of(store)
+    config = small(
+        representation=NETWORK,
+        algorithm={"name": "scratch", "target": target},
+        evaluation={"attacks": ["fgsm"], "certifiers": []},
+        trainer=pair.trainer,
+    )
+    assert pair(work) == (True, True)
+
+
+def test_nan_stops_every_rank(pair):
+    wild = {**SGD, "learning_rate": 1e200, "objective": "standard"}
+    config = small(data={"kind": "regression"}, algorithm={"source": wild}, trainer=pair.trainer)
+    for error in pair(lambda world: learned(prepare(config), world)):
+        assert isinstance(error, FloatingPointError) and "'source' became" in str(error)
+
+
+def test_two_ranks_make_one_run_whose_baselines_may_fail_or_use_one_device(pair, store, tmp_path):
+    def scratch(**target):
+        return {"algorithm": {"name": "scratch", "target": {"epochs": 3, **target}}}
+
+    wild = scratch(**{**SGD, "learning_rate": 1e30, "objective": "standard"})
+    config = small(
+        experiment=tmp_path.name,
+        data={"kind": "regression"},
+        representation=NETWORK,
+        evaluation={"attacks": ["fgsm"], "certifiers": []},
+        trainer={**pair.trainer, "precision": "bf16-mixed"},
+        baselines={
+            "wild": wild,
+            "scratch": scratch(),
+            "one": {**scratch(), "trainer": {"devices": 1}},
+        },
+    )
+    uri = uri_of(store)
+    first, second = pair(lambda world: tracked_run(prepare(config), world, uri))
+    assert first.to_json() == second.to_json() and len(first.details["devices"]) == 2
+    assert any("'wild' failed" in warning and "became" in warning for warning in first.warnings)
+    assert first.metrics["time/throughput/source"] > 0
+    runs = runs_of(uri, tmp_path.name)
+    assert [run.info.status for run in runs] == ["FINISHED", "FAILED", "FINISHED", "FINISHED"]
+    assert [run.data.tags.get("ranks.target") for run in runs[2:]] == ["2", "1"]
+    assert runs[0].data.tags["ranks.source"] == "2"
+    if pair.trainer["accelerator"] == "cpu":
+        assert [run.data.tags["devices"] for run in runs[2:]] == ["2 × cpu", "1 × cpu"]
 
 
 PRECISION_SPY = """
@@ -243,10 +309,9 @@ def perturb(self, problem):
         print(x.dtype, gradient.dtype, torch.is_autocast_enabled(x.device.type), file=file)
     return problem.threat.project(problem.x, x + gradient.sign())
 """
-ONE_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=ONE_GPU)])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_mixed_precision_keeps_perturbations_whole_and_trains_every_weight(accelerator):
     def source_model(precision, epochs):
         config = small(

@@ -48,7 +48,7 @@ def build() -> typer.Typer:
     return app
 
 
-class _Stderr(logging.Handler):
+class WarningsOnStderr(logging.Handler):
     """Looks stderr up for each message, since a progress bar replaces it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -56,7 +56,7 @@ class _Stderr(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    log, handler = logging.getLogger("robust_transfer"), _Stderr(logging.WARNING)
+    log, handler = logging.getLogger("robust_transfer"), WarningsOnStderr(logging.WARNING)
     log.addHandler(handler)
     try:
         build()(arguments, prog_name="robust-transfer")

@@ -15,25 +15,24 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, value: Tensor, group: Any) -> Tensor:
-        context.group, total = group, value.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
+    def forward(context: Any, value: Tensor) -> Tensor:
+        total = value.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _sum_over_ranks(gradient, context.group), None
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _sum_over_ranks(gradient)
 
 
-_sum_over_ranks: Callable[[Tensor, Any], Tensor] = _SumOverRanks.apply
+_sum_over_ranks: Callable[[Tensor], Tensor] = _SumOverRanks.apply
 
 
 class WholeBatchStatistics(TorchFunctionMode):
-    """Inside it, a BatchNorm that updates its running statistics sees every rank's rows."""
+    """Inside it, a BatchNorm that updates its running statistics sees every rank's rows.
 
-    def __init__(self, group: Any) -> None:
-        super().__init__()
-        self.group = group
+    It uses DDP's own process group, so that no two groups have collectives in flight at once.
+    """
 
     def __torch_function__(
         self,
@@ -62,11 +61,11 @@ class WholeBatchStatistics(TorchFunctionMode):
         axes, channels = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
         wide = x.to(running_mean.dtype)
         mine = torch.cat([wide.sum(axes), wide.new_full((1,), x.numel() / x.shape[1])])
-        total = _sum_over_ranks(mine, self.group)
+        total = _sum_over_ranks(mine)
         count = total[-1].detach()
         mean = total[:-1] / count
         centred = wide - mean.view(channels)
-        variance = _sum_over_ranks(centred.square().sum(axes), self.group) / count
+        variance = _sum_over_ranks(centred.square().sum(axes)) / count
         with torch.no_grad():
             running_mean.lerp_(mean, momentum)
             running_var.lerp_(variance * count / (count - 1), momentum)

@@ -45,6 +45,8 @@ def _parts(item: Any) -> list[Any]:
         data = data.as_strided([data.numel()], [1]).view(torch.uint8)
         content = hashlib.sha256(data.numpy().data).digest()
         return [item.dtype, tuple(item.shape), item.requires_grad, content]
+    if isinstance(item, torch.device):  # each rank has a GPU of its own
+        return [item.type]
     if isinstance(item, nn.Module):  # the host sets the mode
         return [{name: part for name, part in vars(item).items() if name != "training"}]
     if isinstance(item, Mapping):

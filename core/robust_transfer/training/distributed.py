@@ -1,21 +1,17 @@
-"""Rank 0 runs the experiment. The other ranks wait for a piece of work, do their share, and wait.
+"""A process's place among the ranks, and how ranks that run the same flow stay in step.
 
-The work travels with its data and closures, so followers read no data and write no files, and an
-algorithm's own code runs once. Between pieces they wait on a key-value store, with no time limit.
+Between stages they meet through torch's key-value store. Waiting there has no collective's time
+limit, and a signal or the failure of another rank ends it.
 """
 
 import io
-import json
-import os
-import signal
+import socket
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from subprocess import Popen
 from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -23,28 +19,37 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from robust_transfer.errors import InputError
-from robust_transfer.registry import discover
+from robust_transfer.errors import require
+from robust_transfer.training.watch import Watch
 
 T = TypeVar("T")
-FOREVER = timedelta(days=20)
-_GRACE_SECONDS = 2.0
+_GIVING_UP, _GIVE_UP_SECONDS = "\0", 5.0
 _last_group: list[object] = []
 """Kept to outlive the DDP wrapper, which a traceback may hold. As a group's last owner, the wrapper
 joins gloo's threads while it holds the GIL, and they may need the GIL to drop their last work."""
 
 
-class Diverged(FloatingPointError):
-    """Training left the finite numbers. Every rank finds this at the same step."""
+class GivenUp(Exception):
+    """A rank gave up the present work, and every rank knows it."""
 
 
-class Unshareable(Exception):
-    """The work holds something that cannot be sent to another process."""
+class _LeftBehind(BaseException):
+    """Takes a rank out of an algorithm in which it no longer does what rank 0 does."""
+
+
+@dataclass(eq=False)
+class Peers:
+    """One rank's link to the others."""
+
+    store: Store
+    watch: Watch
+    meetings: int = 0
+    parted: bool = False
 
 
 @dataclass(frozen=True)
 class World:
-    """A process's device and its place among the ranks."""
+    """Every rank must make the same calls in the same order. For one rank, they do nothing."""
 
     gpu: bool = False
     precision: Any = "32-true"
@@ -53,8 +58,7 @@ class World:
     local_rank: int = 0
     checkpoint_seconds: float = 60.0
     timeout_seconds: float = 1800.0
-    crew: "Crew | None" = field(default=None, compare=False)
-    """On rank 0 of several: the way to give the others work."""
+    peers: Peers | None = field(default=None, compare=False)
 
     @property
     def device(self) -> torch.device:
@@ -62,167 +66,134 @@ class World:
             return torch.device("cpu")
         return torch.device("cuda", self.local_rank % torch.cuda.device_count())
 
+    def alone(self) -> "World":
+        """For work that this process does by itself."""
+        return replace(self, rank=0, size=1)
 
-@dataclass(eq=False)
-class Crew:
-    """Rank 0's side."""
+    def undisturbed(self) -> AbstractContextManager[object]:
+        """The failure of another rank does not end this process inside the block."""
+        return self.peers.watch.busy if self.peers else nullcontext()
 
-    store: Store
-    size: int
-    plugins: Sequence[str] = ()
-    processes: Sequence["Popen[bytes]"] = ()
-    """Ranks 1 and up, if this process started them."""
-    broken: bool = False
-    _calls: int = 0
+    def meet(self, note: str = "") -> list[str]:
+        """Every rank's note. The others wait for rank 0 for as long as it works alone."""
+        if self.size == 1 or not (peers := self.peers):
+            return [note]
+        peers.meetings += 1
+        keys = [f"meeting/{peers.meetings}/{rank}" for rank in range(self.size)]
+        peers.store.set(keys[self.rank], note)
+        giving_up, start = note.startswith(_GIVING_UP), time.monotonic()
+        limit = _GIVE_UP_SECONDS if giving_up else None if self.rank else self.timeout_seconds
+        while not peers.store.check(keys):
+            if peers.watch.cause:
+                raise peers.watch.cause
+            waited = time.monotonic() - start
+            if limit and waited > limit:
+                raise TimeoutError(f"Another rank stopped answering for {limit:g} seconds.")
+            time.sleep(min(0.1, 0.001 + waited / 20))
+        notes = [bytes(each).decode() for each in peers.store.multi_get(keys)]
+        if reasons := [each for each in notes if each.startswith(_GIVING_UP)]:
+            raise GivenUp(reasons[0].removeprefix(_GIVING_UP))
+        return notes
 
-    def run(
-        self, world: World, work: Callable[[World], T], mine: Callable[[World], T] | None = None
-    ) -> list[T]:
-        """Each rank's result of `work`, which runs inside a process group. Rank 0 runs `mine`."""
-        if self.broken:
-            raise ChildProcessError("The other ranks were lost earlier in this run.")
-        packed = _pack(work)
-        self.broken = True
+    def agree(self, note: str) -> bool:
+        return len(set(self.meet(note))) == 1
+
+    def share(self, value: T) -> T:
+        """Rank 0's value."""
+        if self.size == 1:
+            return value
+        box = [b"" if self.rank else pack(value)]
+        self.meet()
+        dist.broadcast_object_list(box)
+        shared: T = unpack(box[0]) if self.rank else value
+        return shared
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        if self.size == 1:
+            return [value]
+        packed: list[Any] = [] if self.rank else [None] * self.size
+        mine = pack(value) if self.rank else None
+        self.meet()
+        dist.gather_object(mine, packed or None)
+        return packed and [value, *map(unpack, packed[1:])]
+
+    def check_in(self, place: str) -> "World":
+        """The ranks that go on from this place in `together`: all of them, or rank 0 alone."""
+        if self.size == 1 or not (peers := self.peers):
+            return self
+        peers.parted = peers.parted or not self.agree(place)
+        if peers.parted and self.rank:
+            raise _LeftBehind
+        return self.alone() if peers.parted else self
+
+    def together(self, work: Callable[[], T], on_parting: Callable[[], None]) -> T | None:
+        """Run code that may branch on figures which ranks round differently.
+
+        If ranks check in at different places, rank 0 finishes it alone and the others get None.
+        """
         try:
-            self._await_ranks(world.timeout_seconds)
-            settings = {"gpu": world.gpu, "precision": world.precision}
-            settings["timeout_seconds"] = world.timeout_seconds
-            order = {"world": settings, "plugins": list(self.plugins)}
-            self._tell(json.dumps({**order, "float64": torch.get_default_dtype() == torch.float64}))
-            with _process_group(self.store, self._calls, world):
-                dist.broadcast_object_list([packed])
-                del packed
-                results: list[Any] = [None] * self.size
-                own = (mine or work)(world)
-                dist.gather_object(None, results)
-        except Diverged:
-            self.broken = False
-            raise
-        except RuntimeError as error:
-            if cause := self._casualty(error):
-                raise cause from error
-            raise
-        self.broken = False
-        return [own, *map(_unpack, results[1:])]
-
-    def dismiss(self, result: object = None) -> None:
-        """Let the followers go, with a value for them to return."""
-        with suppress(RuntimeError):
-            self.store.set("result", cloudpickle.dumps(result))
-            self._tell("null")
-            deadline = time.monotonic() + (0 if self.broken else 30)
-            while self.store.add("left", 0) < self.size - 1 and time.monotonic() < deadline:
-                time.sleep(0.02)  # the store may live in this process
-
-    def _tell(self, order: str) -> None:
-        self._calls += 1
-        self.store.set(f"order/{self._calls}", order)
-
-    def _await_ranks(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not (cause := self._known_failure()):
-            if self.store.add("waiting", 0) >= (self.size - 1) * (self._calls + 1):
-                return
-            if time.monotonic() > deadline:
-                raise ChildProcessError(f"Some ranks did not report within {seconds:g} seconds.")
-            time.sleep(0.01)
-        raise cause
-
-    def _known_failure(self) -> Exception | None:
-        if self.store.check(["failure"]):
-            kind, message = json.loads(self.store.get("failure"))
-            return InputError(message) if kind == "input" else ChildProcessError(message)
-        for rank, process in enumerate(self.processes, 1):
-            if (code := process.poll()) is not None:
-                how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-                return ChildProcessError(f"Rank {rank} of {self.size} ended {how}.")
-        return None
-
-    def _casualty(self, error: RuntimeError) -> Exception | None:
-        """Why a collective failed, or None if the error is this rank's own."""
-        if not _lost_contact(error):
+            result = work()
+            if self.check_in("the end").size < self.size:
+                on_parting()
+            return result
+        except _LeftBehind:
             return None
-        deadline = time.monotonic() + _GRACE_SECONDS
-        with suppress(RuntimeError):
-            while time.monotonic() < deadline:
-                if cause := self._known_failure():
-                    return cause
-                time.sleep(0.02)
-        first_line = str(error).splitlines()[0][:200]
-        return ChildProcessError(f"Another rank died or stopped answering: {first_line}")
+        finally:
+            if self.peers and self.size > 1:
+                self.peers.parted = False
 
-
-def follow(store: Store, rank: int, size: int, local_rank: int) -> Any:
-    """A follower's side. It returns what rank 0 dismisses it with."""
-    call = 0
-    loaded: list[str] = []
-    try:
-        while True:
-            call += 1
-            store.add("waiting", 1)
-            store.wait([f"order/{call}"], FOREVER)
-            if (order := json.loads(store.get(f"order/{call}"))) is None:
-                result = cloudpickle.loads(store.get("result"))
-                store.add("left", 1)
-                return result
-            if order["plugins"] != loaded:  # the work refers to their classes
-                discover(loaded := order["plugins"])
-            torch.set_default_dtype(torch.float64 if order["float64"] else torch.float32)
-            world = World(rank=rank, size=size, local_rank=local_rank, **order["world"])
-            with suppress(Diverged), _process_group(store, call, world):
-                box = [b""]
-                dist.broadcast_object_list(box)
-                dist.gather_object(_pack(_unpack(box.pop())(world)))
-    except Exception as error:
-        if not _lost_contact(error):
-            kind = "input" if isinstance(error, InputError) else "other"
-            if kind == "other":
-                traceback.print_exc()
-            with suppress(RuntimeError):
-                message = f"Rank {rank} of {size} failed: {type(error).__name__}: {error}"
-                store.set("failure", json.dumps([kind, message]))
-        # Only the end of the process is sure to free the ranks that wait for this one.
-        os._exit(1)
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-def _lost_contact(error: Exception) -> bool:
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and "gloo" in str(error).lower()
-    )
+    def give_up(self, error: Exception) -> bool:
+        """Have every rank leave the present work. False if one is waiting in a collective."""
+        try:
+            if not isinstance(error, GivenUp):
+                self.meet(f"{_GIVING_UP}{error}")
+        except (GivenUp, TimeoutError) as outcome:
+            return isinstance(outcome, GivenUp)
+        return True
 
 
 @contextmanager
-def _process_group(store: Store, call: int, world: World) -> Iterator[None]:
+def process_group(world: World) -> Iterator[None]:
+    """The one group of all collectives. After a failure it is left alone: under NCCL, destroying
+    it would wait for the other ranks.
+    """
+    if world.size == 1 or not world.peers:
+        yield
+        return
     if world.gpu:
         torch.cuda.set_device(world.device)
+        gpu = torch.cuda.get_device_properties(world.device).uuid
+        require_own_gpus(world.meet(f"{gpu} of {socket.gethostname()}"))
     hook = sys.excepthook
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if world.gpu else "gloo",
-        store=PrefixStore(f"group/{call}", store),
+        store=PrefixStore("group", world.peers.store),
         rank=world.rank,
         world_size=world.size,
         timeout=timedelta(seconds=world.timeout_seconds),
     )
+    sys.excepthook = hook  # torch wraps it for each group
     _last_group[:] = [dist.group.WORLD]
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-        sys.excepthook = hook  # torch wraps it for each group
+    yield
+    dist.destroy_process_group()
 
 
-def _pack(value: object) -> bytes:
-    """Through torch.save, which sends views of one tensor once."""
-    buffer = io.BytesIO()
-    try:
-        torch.save(value, buffer, pickle_module=cloudpickle)
-    except Exception as error:
-        raise Unshareable(str(error)) from error
+def require_own_gpus(gpus: list[str]) -> None:
+    """NCCL may hang if two ranks share one."""
+    for rank, gpu in enumerate(gpus):
+        require(
+            (first := gpus.index(gpu)) == rank,
+            f"Ranks {first} and {rank} would share the GPU {gpu}. Start one process for each GPU.",
+        )
+
+
+def pack(value: object) -> bytes:
+    """Through torch.save, which writes views of one tensor once."""
+    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
     return buffer.getvalue()
 
 
-def _unpack(packed: bytes) -> Any:
-    """The bytes come from another rank of this run, never from a file."""
+def unpack(packed: bytes) -> Any:
+    """The bytes come from another process of this command, never from a stored file."""
     return torch.load(io.BytesIO(packed), map_location="cpu", weights_only=False)

@@ -2,7 +2,9 @@
 
 import math
 
-from robust_transfer.training.distributed import Diverged
+
+class Diverged(FloatingPointError):
+    """Training left the finite numbers. Every rank finds this at the same step."""
 
 
 def require_finite(objective: float, stage: str, when: str) -> None:

@@ -24,9 +24,11 @@ from robust_transfer.errors import Interrupted, PluginError, require
 from robust_transfer.nn import Normalize, Opaque, unknown_layers
 from robust_transfer.randomness import derive, isolated, stream
 from robust_transfer.registry import Registry
+from robust_transfer.training.batches import Batches
 from robust_transfer.training.callbacks.users import UserCallbacks, as_new, figure_names
 from robust_transfer.training.checkpoints import Checkpoint, checkpoint_file
-from robust_transfer.training.distributed import Unshareable, World
+from robust_transfer.training.digest import digest
+from robust_transfer.training.distributed import World
 from robust_transfer.training.divergence import require_finite
 from robust_transfer.training.objectives import StageObjective
 from robust_transfer.training.solver_loop import solve
@@ -48,6 +50,8 @@ class Ledger:
     warnings: list[str] = field(default_factory=list)
     reused: dict[str, str] = field(default_factory=dict)
     """For each fit that came from the cache, the run that trained it."""
+    speeds: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """For each gradient stage by name, the ranks that trained it and their rows a second."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,25 +72,33 @@ class Fitter:
         path = f"{self.path}/{stage.name}"
         if path in self.ledger.fits:
             raise PluginError(f"The algorithm fits {path!r} twice. Rename one, or use fit.at().")
+        shapes = [tuple(tensor.shape) for tensor in stage.model.state_dict().values()]
+        world = self.world.check_in(f"{path} {type(stage).__name__} {digest(shapes)}")
+        _take_weights_of_rank_zero(stage.model, world)
         file = checkpoint_file(self.checkpoints, path) if self.checkpoints else None
         work = self._work(stage, path) if isinstance(stage, Stage) else None
-        keeper = Keeper(stage, work and self._context(work, path), file, self.cache)
+        keeper = Keeper(stage, work and self._context(work, path), file, self.cache, world)
         with keeper.earlier_work() as done:
             if done:
                 stage.model.load_state_dict(done.weights)
             if done is None or done.objective is None:
                 with isolated(self.seed, path), torch.inference_mode(False), torch.enable_grad():
                     if isinstance(stage, SolverStage):
+                        # Every rank solves, since a solver keeps results outside its model.
                         observer = self.observer and partial(self.observer, path, stage)
-                        done = solve(stage, derive(self.seed, path), observer)
+                        done = keeper.save(solve(stage, derive(self.seed, path), observer))
                     else:
                         assert work
                         done = self._train(replace(work, start=done), path, keeper)
-                done = keeper.save(done)
+                done = world.share(done)
+                if world.rank:
+                    stage.model.load_state_dict(done.weights)
         if "best_epoch" in done.state:
             self.record({f"best_epoch_of_{stage.name}": done.state["best_epoch"]})
         if keeper.reused_from:
             self.ledger.reused[path] = keeper.reused_from
+        elif "speed" in done.state:
+            self.ledger.speeds[stage.name] = done.state["speed"]
         stage.model.eval().zero_grad()
         assert done.objective is not None
         fitted = self.ledger.fits[path] = Fitted(stage, done.objective, done.steps, done.seconds)
@@ -161,35 +173,57 @@ class Fitter:
         return StageWork(objective, derive(self.seed, path), None, validation, callbacks, folder)
 
     def _train(self, work: StageWork, path: str, keeper: Keeper) -> Checkpoint:
-        stage, batches, done = work.stage, work.batches(), work.start
-        finished = done and (done.state.get("trained") or done.steps >= batches.steps)
-        if done is None or not finished:
+        """On all ranks if they can share the stage's batches, and else on rank 0."""
+        stage, world = work.stage, keeper.world
+        batches = work.batches(world.rank, world.size)
+        same = world.agree(str(keeper.key))
+        if world.size == 1 or (same and not stage.sequential and batches.most_ranks >= world.size):
+            return self._take_steps(work, batches, world, path, keeper)
+        if not same:
+            self.warn(
+                f"The stage {stage.name!r} was trained on one device, since it is not the same "
+                "on every rank. It may hold figures that they round differently, or an open file."
+            )
+        batches, alone = work.batches(), world.alone()
+        done = None if world.rank else self._take_steps(work, batches, alone, path, keeper)
+        done = world.share(done)
+        assert done
+        if world.rank and not done.key:  # it changes more than its model, so weights will not do
+            self._take_steps(replace(work, callbacks=()), batches, alone, path, keeper)
+        return done
+
+    def _take_steps(
+        self, work: StageWork, batches: Batches, world: World, path: str, keeper: Keeper
+    ) -> Checkpoint:
+        stage, done = work.stage, work.start
+        if done is None or not (done.state.get("trained") or done.steps >= batches.steps):
             from robust_transfer.training.trainer import train  # Lightning is slow to import
 
             reporting = Reporting(
                 on_epoch=self.observer and partial(self.observer, path, stage),
                 save=keeper.save if keeper.file else None,
-                log=self.callbacks and partial(self.callbacks.log_for, stage.name),
+                log=partial(self.callbacks.log_for, stage.name) if self.callbacks else None,
             )
-            crew, done = self.world.crew, None
             with as_new(work.callbacks):
-                if crew and not stage.sequential and batches.most_ranks >= crew.size:
-                    theirs = partial(_take_share, work)
-                    try:
-                        done = crew.run(self.world, theirs, lambda w: train(work, w, reporting))[0]
-                    except Unshareable as error:
-                        self.warn(f"The stage {stage.name!r} was trained on one device: {error}.")
-                done = done or train(work, replace(self.world, size=1), reporting, batches)
+                done = train(work, world, reporting, batches)
         try:
-            value = work.final_objective(batches, self.world.device)
+            _take_weights_of_rank_zero(stage.model, world)
+            part = work.final_objective(batches, world.device)
+            value = sum(map(float, world.meet(repr(part))))
+            speed = sum(world.gather(done.state.get("rows_per_second", 0.0)))
         except Interrupted:
             keeper.save(done)
             raise
         require_finite(value, stage.name, "at its last step")
-        return replace(done, weights=stage.model.state_dict(), optimizer={}, objective=value)
+        state = done.state | ({"speed": (world.size, speed)} if speed else {})
+        weights = stage.model.state_dict()
+        return keeper.save(
+            replace(done, weights=weights, optimizer={}, objective=value, state=state)
+        )
 
 
-def _take_share(work: StageWork, world: World) -> Any:
-    from robust_transfer.training.trainer import train
-
-    train(work, world, Reporting())
+def _take_weights_of_rank_zero(model: nn.Module, world: World) -> None:
+    """Unlike processors round differently, even when they draw the same random weights."""
+    weights = world.share(model.state_dict())
+    if world.rank:
+        model.load_state_dict(weights)

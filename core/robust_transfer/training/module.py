@@ -7,7 +7,6 @@ so there is no hidden state for a checkpoint to lose.
 import copy
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 import pytorch_lightning as pl
@@ -35,7 +34,7 @@ class StageModule(pl.LightningModule):
     def __init__(self, work: StageWork, batches: Batches, world: World) -> None:
         super().__init__()
         self.model, self.stage = work.stage.model, work.stage
-        self.work, self.batches, self.world = work, batches, replace(world, crew=None)
+        self.work, self.batches, self.world = work, batches, replace(world, peers=None)
         self.first_step = work.start.steps if work.start else 0
         epoch, step = divmod(self.first_step, batches.steps_per_epoch)
         self.first_batch = epoch * batches.per_epoch + step * self.stage.training.accumulate
@@ -48,9 +47,7 @@ class StageModule(pl.LightningModule):
         self._scalable = threat if isinstance(threat, Scalable) else None
         self._statistics: AbstractContextManager[object] = nullcontext()
         if world.size > 1 and has_batch_norm(self.model):
-            # A group of its own, since DDP's reductions overlap with the backward pass.
-            group = dist.new_group(timeout=timedelta(seconds=world.timeout_seconds))
-            self._statistics = WholeBatchStatistics(group)
+            self._statistics = WholeBatchStatistics()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Lightning notes the running hook some 60 times a step, and a Module's setattr is slow."""
@@ -115,11 +112,13 @@ class StageModule(pl.LightningModule):
         self._value = self._value + value.detach() / batches
         return value if batches == most else value * (most / batches)
 
-    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *closure: Any) -> None:  # type: ignore[override]
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, *closure: Any) -> None:
         super().optimizer_step(epoch, batch_idx, optimizer, *closure)
         stage, self._rate = self.stage, optimizer.param_groups[0]["lr"]
         with torch.no_grad():
             if stage.proximal:
+                if self.world.size > 1:  # a random projection must not part the ranks' weights
+                    reseed(self.work.seed, "proximal", self.global_step)
                 try:
                     stage.proximal(self._rate)
                 except Exception:  # a projection may choke on weights that have diverged

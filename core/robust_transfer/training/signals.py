@@ -32,11 +32,6 @@ def held_signals() -> Iterator[list[int]]:
         received.append(number)
 
     with on_stop_signals(note):
-        try:
-            yield received
-        except Exception as error:
-            if not received:
-                raise
-            raise Interrupted(received[0]) from error  # the signal may have ended other ranks
+        yield received
     if received:
         raise Interrupted(received[0])

@@ -17,6 +17,7 @@ from robust_transfer.training.checkpoints import (
     save_checkpoint,
 )
 from robust_transfer.training.digest import digest
+from robust_transfer.training.distributed import World
 
 _log = logging.getLogger("robust_transfer")
 
@@ -35,6 +36,7 @@ class StageCache:
 class Keeper:
     """Only weights and optimiser state are stored. A solver, or a stage whose closures change
     anything else, gets a checkpoint without a key, and so is run again instead of replayed.
+    Only rank 0 has a file and a cache. It tells the other ranks what it finds there.
     """
 
     def __init__(
@@ -43,11 +45,11 @@ class Keeper:
         context: object,
         file: Path | None,
         cache: StageCache | None,
+        world: World,
     ) -> None:
-        self.stage, self.file, self.cache = stage, file, cache
-        self.key = (
-            digest((stage, context)) if isinstance(stage, Stage) and (file or cache) else None
-        )
+        self.stage, self.file, self.cache, self.world = stage, file, cache, world
+        keyed = isinstance(stage, Stage) and (file or cache or world.size > 1)
+        self.key = digest((stage, context)) if keyed else None
         self._outside = self.key and self._outside_state()
         self._entry = None
         if cache and self.key:
@@ -81,7 +83,7 @@ class Keeper:
             if shared and not (found and found.objective is not None):
                 found, self.reused_from = shared, shared.origin
             self._started = time.perf_counter() - (found.seconds if found else 0)
-            yield found
+            yield self.world.share(found)
 
     def save(self, checkpoint: Checkpoint) -> Checkpoint:
         """Store it, and return it with its key and the time that the stage has taken."""
@@ -94,8 +96,9 @@ class Keeper:
             seconds=time.perf_counter() - self._started,
             origin=self.cache.origin if self.cache else "",
         )
-        if self._entry and replayable and checkpoint.objective is not None:
-            save_checkpoint(self._entry, checkpoint)
-        if self.file:
-            save_checkpoint(self.file, checkpoint)
+        with self.world.undisturbed():
+            if self._entry and replayable and checkpoint.objective is not None:
+                save_checkpoint(self._entry, checkpoint)
+            if self.file:
+                save_checkpoint(self.file, checkpoint)
         return checkpoint

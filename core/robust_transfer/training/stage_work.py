@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ EpochHook = Callable[[int, int, Mapping[str, float]], None]
 
 @dataclass(frozen=True)
 class Reporting:
-    """Where a stage's work goes. Only rank 0 has these."""
+    """Where a stage's work goes. Only rank 0 keeps any of it."""
 
     on_epoch: EpochHook | None = None
     save: Callable[[Checkpoint], object] | None = None
@@ -54,16 +55,20 @@ class StageWork:
         return kind(self.objective, data, threat, generator, *rest)
 
     def final_objective(self, batches: Batches, device: torch.device) -> float:
-        """The regularised objective on all of the stage's rows, at the threat's full size."""
+        """The regularised objective on all of the stage's rows, at the threat's full size.
+
+        Each rank gives a part of it, and the parts add up.
+        """
         stage, objective = self.stage, self.objective
         generator, size = stream(self.seed, "final", device=device), stage.training.batch_size
 
         def total(batch_size: int) -> float:
             threat, value = objective.setup.threat, objective.objective.value
-            steps = (self.step(b.to(device), threat, generator) for b in batches.whole(batch_size))
+            mine = islice(batches.whole(batch_size), batches.rank, None, batches.ranks)
+            steps = (self.step(batch.to(device), threat, generator) for batch in mine)
             losses = sum(float(step.mean(value).detach()) for step in steps)
             terms = (term() for term in (stage.penalty, stage.proximal_penalty) if term)
-            return losses + sum(float(torch.as_tensor(term).detach()) for term in terms)
+            return losses + sum(float(torch.as_tensor(t).detach()) for t in terms) / batches.ranks
 
         stage.model.to(device).eval()
         try:

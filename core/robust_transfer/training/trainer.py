@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -14,7 +15,9 @@ from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy
 
 from robust_transfer.randomness import isolated
+from robust_transfer.training.batch_statistics import has_batch_norm
 from robust_transfer.training.batches import Batches
+from robust_transfer.training.callbacks.ranks import AgreeOnStopping, Throughput
 from robust_transfer.training.callbacks.reporting import ReportEpochs, RunLogger
 from robust_transfer.training.callbacks.resuming import Resume, SaveCheckpoints, trained_checkpoint
 from robust_transfer.training.callbacks.weights import BestEpoch, MovingAverage
@@ -27,25 +30,26 @@ from robust_transfer.training.stage_work import Reporting, StageWork
 CURVE_POINTS = 100
 
 
-def train(
-    work: StageWork, world: World, reporting: Reporting, batches: Batches | None = None
-) -> Checkpoint:
+def train(work: StageWork, world: World, reporting: Reporting, batches: Batches) -> Checkpoint:
     """Take the steps that are left. With several ranks, the process group exists already."""
-    module = StageModule(work, batches or work.batches(world.rank, world.size), world)
+    module, throughput = StageModule(work, batches, world), Throughput()
     training = work.stage.training
     stateful: list[pl.Callback] = [MovingAverage(training.ema)] if training.ema else []
     if training.uses_validation:
         stateful.append(BestEpoch(training.keep == "best", training.patience))
     stateful += work.callbacks
     with held_signals() as signals, isolated(work.seed), _quiet():
+        agreement = AgreeOnStopping(signals) if world.size > 1 else None
         callbacks = [
             *([Resume(work.start, stateful)] if work.start else []),
             *stateful,
+            throughput,
+            *([agreement] if agreement else []),
             *([ReportEpochs(reporting.on_epoch)] if reporting.on_epoch else []),
-            SaveCheckpoints(reporting.save, stateful, signals),
+            SaveCheckpoints(reporting.save, stateful, agreement.signals if agreement else signals),
         ]
         trainer = pl.Trainer(
-            **_placement(world),
+            **_placement(world, has_batch_norm(module.model)),
             callbacks=callbacks,
             max_epochs=module.batches.epochs,
             accumulate_grad_batches=training.accumulate,
@@ -65,7 +69,7 @@ def train(
         done = trained_checkpoint(module)
         if signals and reporting.save:
             reporting.save(done)
-    return done
+    return replace(done, state=done.state | {"rows_per_second": throughput.rows_per_second})
 
 
 def _epochs_between_validations(work: StageWork, epochs: int) -> int:
@@ -75,13 +79,18 @@ def _epochs_between_validations(work: StageWork, epochs: int) -> int:
     return next(n for n in range(-(-epochs // CURVE_POINTS), 0, -1) if epochs % n == 0)
 
 
-def _placement(world: World) -> dict[str, Any]:
+def _placement(world: World, batch_norm: bool) -> dict[str, Any]:
+    # A head may have no row on a rank, or in a whole batch: then its gradient must stay None.
+    ddp: dict[str, Any] = {"find_unused_parameters": True}
+    if batch_norm:
+        # BatchNorm has collectives in the backward pass, and ranks must make all in one order.
+        # With a single bucket, DDP reduces the gradients once that pass is over.
+        ddp["bucket_cap_mb"] = 2**20
     settings: dict[str, Any] = {
         "accelerator": "cuda" if world.gpu else "cpu",
         "devices": [world.device.index] if world.gpu else 1,
         "num_nodes": world.size,
-        # A head may have no row on a rank, or in a whole batch: then its gradient must stay None.
-        "strategy": DDPStrategy(find_unused_parameters=True) if world.size > 1 else "auto",
+        "strategy": DDPStrategy(**ddp) if world.size > 1 else "auto",
         "plugins": [_Launched(world.rank)],
     }
     if world.precision != "16-mixed":

@@ -1,7 +1,7 @@
 """From a trained model to a result: evaluation, the bracket, the constant predictor and bounds."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from torch import nn
 
 from robust_transfer.bounds.records import bound_metrics, choose_bounds
 from robust_transfer.contracts import Scoring, Task
-from robust_transfer.evaluation import Plan, Report, assess
+from robust_transfer.evaluation import Plan, Report
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.results.constant import constant_metrics
 from robust_transfer.experiment.results.measure import (
@@ -28,19 +28,24 @@ from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.experiment.running.recording import describe_threat
 from robust_transfer.theory.negligible import widened
 
-Assessor = Callable[[nn.Module, Task, Plan], Report]
+
+def evaluations_of(job: Job) -> list[tuple[Task, Plan]]:
+    """The target's training rows, then its test rows."""
+    return [(job.tasks.train, plan_of(job)), (job.tasks.test, held_out_plan(job))]
 
 
 def findings(
-    run_id: str, learner: Learner, model: nn.Module, artifacts: Path, assessor: Assessor = assess
+    run_id: str,
+    learner: Learner,
+    model: nn.Module,
+    artifacts: Path,
+    evaluated: Sequence[Report],
+    start: float,
 ) -> Result:
-    """`assessor` evaluates the target's training rows, then its test rows."""
-    job, ledger, start = learner.job, learner.ledger, time.perf_counter()
+    """`evaluated` has a report for each of `evaluations_of`, which began at the time `start`."""
+    job, ledger = learner.job, learner.ledger
     tasks, device = job.tasks, learner.world.device
-    reports = {
-        "train": assessor(model.to(device), tasks.train, plan_of(job)),
-        "test": assessor(model.to(device), tasks.test, held_out_plan(job)),
-    }
+    reports = dict(zip(("train", "test"), evaluated, strict=True))
     metrics = split_metrics("train", reports["train"], tasks.train, model)
     metrics |= held_out_metrics(job, reports["test"], model)
     metrics |= source_metrics(job, ledger.fits, device)
@@ -49,6 +54,7 @@ def findings(
         metrics[f"time/{fitted.stage.name}"] = fitted.seconds
         if path.startswith("adapt/"):
             metrics["target/train/objective"] = fitted.objective
+    metrics |= {f"time/throughput/{name}": speed for name, (_, speed) in ledger.speeds.items()}
     metrics["time/evaluation"] = time.perf_counter() - start
 
     start = time.perf_counter()

@@ -24,7 +24,7 @@ from robust_transfer.experiment.prepare.ranking import (
 from robust_transfer.experiment.running.ranks import world_of
 from robust_transfer.randomness import isolated
 from robust_transfer.training.callbacks.users import UserCallbacks
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Fitter, Ledger, Observer
 from robust_transfer.training.stage_cache import StageCache
 from robust_transfer.training.validation import ValidationRows
@@ -87,7 +87,7 @@ class Learner:
         ranking = replace(self, job=free, ledger=Ledger(), observer=None)._phase(
             "rank", lambda fit: algorithm.rank(survey.transferred, sources, rows, fit)
         )
-        self.job, facts = chosen(job, ranking)
+        self.job, facts = chosen(job, self.world.check_in("ranking").share(ranking))
         self.ledger.facts.update(facts)
         if "sources_chosen_by" in facts:
             self.ledger.warnings += doubts_about(facts["ranking"])
@@ -99,11 +99,12 @@ class Learner:
         self.transferred = self._phase(
             "pretrain", lambda fit: algorithm.pretrain(self._cast(*sources), fit)
         )
-        self.source_parts = take_source_parts(algorithm, self.transferred)
+        with _default_type(self._float_type):
+            self.source_parts = take_source_parts(algorithm, self.transferred)
 
     def refit(self, train: Task, label: str) -> nn.Module:
         """Adapt again, untracked and in this process. The label `adapt` is the run's stream."""
-        world = replace(self.world, rank=0, size=1, crew=None)
+        world = self.world.alone()
         return Learner(self.job, world, Ledger(), transferred=self.transferred)._adapt(train, label)
 
     def _adapt(self, train: Task, path: str) -> nn.Module:

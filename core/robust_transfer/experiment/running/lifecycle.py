@@ -36,14 +36,21 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def ending(run: "TrackedRun") -> Iterator[None]:
-    """End the run FINISHED, FAILED with its error, or KILLED."""
+    """End the run when the block ends."""
     try:
         yield
-    except (KeyboardInterrupt, Interrupted):
-        run.end("KILLED")
-        raise
     except BaseException as error:
+        end_after(run, error)
+        raise
+    end_after(run, None)
+
+
+def end_after(run: "TrackedRun", error: BaseException | None) -> None:
+    """End the run FINISHED, FAILED with its error, or KILLED."""
+    if error is None:
+        run.end("FINISHED")
+    elif isinstance(error, KeyboardInterrupt | Interrupted):
+        run.end("KILLED")
+    else:
         run.set_tags({"error": f"{type(error).__name__}: {error}"})
         run.end("FAILED")
-        raise
-    run.end("FINISHED")

@@ -1,32 +1,29 @@
-"""Where the other ranks come from: torchrun or srun, or else processes that rank 0 starts.
+"""A run's devices, and joining the ranks that torchrun, srun or the launcher started."""
 
-Lightning's own launcher would run the user's whole script again in every rank.
-"""
-
+import atexit
+import json
 import os
-import subprocess
+import signal
 import sys
-import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from pathlib import Path
-from typing import TypeVar
+from types import FrameType
 
 import torch
-from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
-from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
+import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from robust_transfer.config.runtime import TrainerConfig
-from robust_transfer.errors import require
+from robust_transfer.errors import InputError, Interrupted, require
 from robust_transfer.experiment.prepare.job import Job
-from robust_transfer.training.distributed import Crew, World, follow
+from robust_transfer.experiment.running.lifecycle import interruptible
+from robust_transfer.tracking.location import redact
+from robust_transfer.training.distributed import Peers, World
 from robust_transfer.training.signals import on_stop_signals
-
-T = TypeVar("T")
+from robust_transfer.training.watch import Watch
 
 
 @dataclass(eq=False)
@@ -36,14 +33,14 @@ class Launch:
     rank: int
     size: int
     local_rank: int
-    crew: Crew | None = None
-    """On rank 0, while a run lasts."""
     runs: int = field(default=0, init=False)
 
     @cached_property
     def _store(self) -> Store:
         if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
             require("SLURM_JOB_ID" in os.environ, "Set MASTER_ADDR and MASTER_PORT for the ranks.")
+            from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+
             # Lightning's constructor would refuse `srun --ntasks`, which works here.
             nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_NODELIST"]
             port = 15_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000
@@ -75,31 +72,59 @@ def is_follower() -> bool:
     return (launched := launch()) is not None and launched.rank > 0
 
 
-def on_rank_zero(work: Callable[[], T]) -> T:
-    """Under a launcher, rank 0 does the work and the others help. All return its result."""
-    if (launched := launch()) is None:
-        return work()
-    store = launched.next_store()
-    if launched.rank:
-        result: T | None = _follow(store, launched.rank, launched.size, launched.local_rank)
-        if result is None:
-            raise SystemExit(0)  # rank 0 says what went wrong, and its exit code stands
-        return result
-    crew = launched.crew = Crew(store, launched.size)
-    result = None
+@contextmanager
+def joined() -> Iterator[World]:
+    """The ranks that torchrun or srun started, or else this process alone."""
+    if (place := launch()) is None:
+        with interruptible():
+            yield World()
+        return
+    store = place.next_store()
     try:
-        result = work()
-        return result
+        with interruptible(), watched(place, store, os.environ["MASTER_ADDR"], _exit_with) as world:
+            yield world
     finally:
-        launched.crew = None
-        crew.dismiss(result)
+        if dist.is_initialized():  # the run failed
+            dist.distributed_c10d._abort_process_group()
+            atexit.register(signal.alarm, 30)  # in case NCCL holds up the exit all the same
 
 
-def _follow(store: Store, rank: int, size: int, local_rank: int) -> T | None:
-    """Followers outlast a signal, so that rank 0 can finish its step and save it."""
-    with on_stop_signals(lambda *_: None):
-        result: T | None = follow(store, rank, size, local_rank)
-    return result
+@contextmanager
+def watched(
+    place: Launch, store: Store, address: str, exit_with: Callable[[BaseException], None]
+) -> Iterator[World]:
+    """Inside the block, whatever ends one rank ends them all. `address` is rank 0's."""
+    watch, stop = Watch(place.rank, place.size, exit_with), signal.getsignal(signal.SIGTERM)
+    peers = Peers(store, watch)
+    world = World(rank=place.rank, size=place.size, local_rank=place.local_rank, peers=peers)
+
+    def unless_failed(number: int, frame: FrameType | None) -> None:
+        """A launcher signals the ranks that are left, which must still record the failure."""
+        if callable(stop) and not isinstance(watch.cause, Exception):
+            stop(number, frame)
+
+    watch.start(address, world.meet)
+    with on_stop_signals(unless_failed), watch.guarding(watch.leave):
+        yield world
+
+
+def _exit_with(cause: BaseException) -> None:
+    if isinstance(cause, Interrupted):
+        os._exit(128 + cause.signal_number)
+    print(f"error: {redact(str(cause))}", file=sys.stderr, flush=True)
+    os._exit(2 if isinstance(cause, InputError) else 1)
+
+
+def require_same(world: World, digests: Mapping[str, object]) -> None:
+    """Refuse ranks that have read different things. The keys say what each digest is of."""
+    first, *others = map(json.loads, world.meet(json.dumps(digests)))
+    for rank, theirs in enumerate(others, 1):
+        differing = [name for name in first if theirs.get(name) != first[name]]
+        require(
+            not differing,
+            f"Rank {rank} differs from rank 0 in {' and in '.join(differing)}. "
+            "Every node needs the same files, settings and packages.",
+        )
 
 
 def check_device(trainer: TrainerConfig) -> None:
@@ -113,97 +138,46 @@ def check_device(trainer: TrainerConfig) -> None:
         )
 
 
-def check_ranks(trainer: TrainerConfig) -> None:
+def check_ranks(trainer: TrainerConfig, started: int) -> None:
+    """`started` counts the processes that torchrun or srun started."""
     check_device(trainer)
-    if launched := launch():
-        require(
-            launched.size == trainer.ranks,
-            f"The launcher started {launched.size} processes, but trainer.devices × "
-            f"trainer.num_nodes is {trainer.ranks}. Make them equal.",
-        )
-    else:
-        require(
-            trainer.num_nodes == 1,
-            "trainer.num_nodes above 1 needs torchrun, or srun with one task for each device.",
-        )
+    require(
+        started in (1, trainer.ranks),
+        f"The launcher started {started} processes, but trainer.devices × "
+        f"trainer.num_nodes is {trainer.ranks}. Make them equal.",
+    )
+    require(
+        started > 1 or trainer.num_nodes == 1,
+        "trainer.num_nodes above 1 needs torchrun, or srun with one task for each device.",
+    )
 
 
-def world_of(job: Job) -> World:
-    """One process, on the job's kind of device."""
+def world_of(job: Job, place: World | None = None) -> World:
+    """The job's kind of device, for this process alone or at its place among ranks."""
     trainer = job.config.trainer
     check_device(trainer)
-    return World(
-        trainer.accelerator != "cpu" and torch.cuda.is_available(),
-        trainer.precision,
+    return replace(
+        place or World(),
+        gpu=trainer.accelerator != "cpu" and torch.cuda.is_available(),
+        precision=trainer.precision,
         checkpoint_seconds=trainer.checkpoint_seconds,
         timeout_seconds=trainer.timeout_seconds,
     )
 
 
-@contextmanager
-def ranks(job: Job, crew: Crew | None = None) -> Iterator[World]:
-    """Rank 0's world. It uses the given crew if that fits, as a baseline does with its run's."""
-    world, size = world_of(job), job.config.trainer.ranks
-    if size == 1:
-        yield world
-        return
-    plugins = [str(owner.path) for owner in job.registry.owners if owner.path]
-    if launched := launch():
-        check_ranks(job.config.trainer)
-        assert launched.crew
-        launched.crew.plugins = plugins
-        yield replace(world, size=size, crew=launched.crew)
-    elif crew and crew.size == size and not crew.broken:
-        crew.plugins = plugins
-        yield replace(world, size=size, crew=crew)
-    else:
-        with _own_crew(size, plugins) as crew:
-            yield replace(world, size=size, crew=crew)
+def with_device_warning(job: Job) -> Job:
+    """Several devices usually mean GPUs, so a run that falls back to CPUs says so."""
+    trainer = job.config.trainer
+    if trainer.ranks == 1 or trainer.accelerator != "auto" or torch.cuda.is_available():
+        return job
+    warning = (
+        f"No GPU was found, so the {trainer.ranks} devices are CPU processes. Set "
+        "trainer.accelerator=cpu if that is what you want, or gpu to refuse to run without GPUs."
+    )
+    return replace(job, warnings=(*job.warnings, warning))
 
 
-@contextmanager
-def _own_crew(size: int, plugins: list[str]) -> Iterator[Crew]:
-    """Ranks meet through a file and talk over loopback, so no port is open to the network."""
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    threads = torch.get_num_threads()
-    share = max(1, threads // size)
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "OMP_NUM_THREADS": str(share),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        meeting = str(Path(folder, "meeting"))
-        command = [sys.executable, "-c", f"from {__name__} import work; work()", meeting]
-        workers: list[subprocess.Popen[bytes]] = []
-        try:
-            workers += (
-                subprocess.Popen(
-                    [*command, str(rank), str(size)],
-                    stdin=subprocess.PIPE,
-                    stdout=2,
-                    env=environment,
-                    process_group=0,  # Ctrl-C is for rank 0
-                )
-                for rank in range(1, size)
-            )
-            torch.set_num_threads(share)
-            yield Crew(FileStore(meeting, -1), size, plugins, workers)
-        finally:
-            torch.set_num_threads(threads)
-            for worker in workers:
-                worker.kill()
-                worker.communicate()
-
-
-def work() -> None:
-    """The whole life of a rank that rank 0 started. It ends when rank 0 does, however that is."""
-
-    def outlive_no_one() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=outlive_no_one, daemon=True).start()
-    meeting, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    _follow(FileStore(meeting, -1), rank, size, rank)
+def device_name(world: World) -> str:
+    if not world.gpu:
+        return "cpu"
+    return f"{world.device} ({torch.cuda.get_device_name(world.device)})"

@@ -103,16 +103,18 @@ def _public(value: Any) -> Any:
 
 
 def read_order(
-    folder: Path,
+    text: str,
+    run_id: str,
     overrides: Sequence[str],
     plugins: Sequence[str | Path],
     callbacks: Sequence[object] = (),
 ) -> Job:
-    """The job again. It is refused unless its data, settings and plugin files are the same.
+    """The job again, from the text of its `ORDER` file.
 
+    It is refused unless its data, settings and plugin files are the same.
     A plugin file that is given anew stands in for the recorded one of that name.
     """
-    order, what = json.loads((folder / ORDER).read_bytes()), f"The run {folder.name}"
+    order, what = json.loads(text), f"The run {run_id}"
     require_format(order.get("format"), FORMAT, what)
     require(
         not order["live"],

@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,26 +12,33 @@ from torch import Tensor, nn
 
 from robust_transfer.contracts import Task
 from robust_transfer.evaluation import Plan, Report, assess
-from robust_transfer.training.distributed import Unshareable, World
+from robust_transfer.training.distributed import World, pack, unpack
 
 FEWEST_ROWS = 16  # a rank; below this the diagnostics would see too little
 _ADDED = ("seconds",)
 """Fractional fields that add up over shards. Other fractions are means over rows."""
 
 
-def assess_on_all(world: World, model: nn.Module, task: Task, plan: Plan) -> Report:
-    if world.crew is None or len(task) < FEWEST_ROWS * world.size:
-        return assess(model, task, plan)
-    try:
-        reports = world.crew.run(world, partial(_assess_shard, model, task, plan))
-    except Unshareable:
-        return assess(model, task, plan)
-    return merge_reports(reports)
-
-
-def _assess_shard(model: nn.Module, task: Task, plan: Plan, world: World) -> Report:
-    shard = task.select(torch.arange(world.rank, len(task), world.size))
-    return assess(model.to(world.device), shard, plan)
+def assess_on_all(
+    world: World, model: nn.Module | None, work: Sequence[tuple[Task, Plan]]
+) -> list[Report]:
+    """Attack and certify rank 0's model on each task. Only rank 0 gets the reports."""
+    packed = None
+    if world.size > 1 and not world.rank:
+        with suppress(Exception):  # a model that cannot be pickled is evaluated on rank 0
+            packed = pack(model)
+    if (packed := world.share(packed)) and world.rank:
+        model = unpack(packed)
+    reports = []
+    for task, plan in work:
+        shared = packed and len(task) >= FEWEST_ROWS * world.size
+        if shared or not world.rank:
+            assert model is not None
+            rows = task.select(torch.arange(world.rank, len(task), world.size)) if shared else task
+            report = assess(model.to(world.device), rows, plan)
+            if shards := (world if shared else world.alone()).gather(report):
+                reports.append(merge_reports(shards) if shared else report)
+    return reports
 
 
 def merge_reports(shards: Sequence[Report]) -> Report:

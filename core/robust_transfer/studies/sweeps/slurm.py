@@ -5,6 +5,7 @@ The queue and the store say how each point ended: without accounting, submitit c
 """
 
 import inspect
+import logging
 import os
 import re
 import shutil
@@ -32,6 +33,7 @@ _DEFAULTS = {"time": 240, "stderr_to_stdout": True}
 _USERS_OWN = ("SLURM_CONF", "SBATCH_")
 """Variables that submitit would remove along with those of an enclosing job."""
 _OURS = ("nodes", "ntasks_per_node", "use_srun", "additional_parameters")
+_log = logging.getLogger("robust_transfer")
 
 
 def slurm_parameters(options: Sequence[str], grid: Grid, jobs: int | None) -> dict[str, Any]:
@@ -57,8 +59,14 @@ def slurm_parameters(options: Sequence[str], grid: Grid, jobs: int | None) -> di
             (parameters if name in known else further)[name] = (
                 int(value) if value.isdigit() else value
             )
-    if grid.wants_gpu and not any(re.search("gpus|gres", key) for key in [*parameters, *further]):
-        parameters["gpus_per_node"] = devices
+    if not any(re.search("gpus|gres", key) for key in [*parameters, *further]):
+        if grid.wants_gpu:
+            parameters["gpus_per_node"] = devices
+        elif any(point.gpu for point in grid.points):
+            _log.warning(
+                "The tasks ask Slurm for no GPU, so they will run on CPUs, whatever the partition. "
+                "Set trainer.accelerator=gpu to ask for GPUs, or cpu if you want none."
+            )
     if "cpus_per_gpu" not in parameters:
         parameters.setdefault("cpus_per_task", devices)
     return {**parameters, "additional_parameters": further}

@@ -78,8 +78,6 @@ class SaveCheckpoints(RunsLast):
         self._offer(trainer, module, trained=True)
 
     def _offer(self, trainer: pl.Trainer, module: Any, trained: bool = False) -> None:
-        if module.world.rank:
-            self.signals.clear()  # rank 0 says when to stop
         stop = self.signals[:1]
         if self.save and (stop or time.monotonic() - self.saved > module.world.checkpoint_seconds):
             self.save(trained_checkpoint(module) if trained else self._checkpoint(trainer, module))
