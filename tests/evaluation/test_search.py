@@ -41,6 +41,33 @@ def test_the_search_for_a_high_loss_is_recorded_too():
     assert report.attacked_loss == pytest.approx(reference.attacked_loss, rel=1e-4)
 
 
+def test_later_stages_leave_the_rows_that_have_reached_their_certified_loss():
+    model = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1))
+    weights = {"0.weight": [[1.0], [1.0]], "0.bias": [0.0, 0.0], "2.weight": [[2.0, -1.0]]}
+    model.load_state_dict({k: torch.tensor(v) for k, v in {**weights, "2.bias": [0.0]}.items()})
+    # It computes relu(x), and its bounds are loose only for the rows at the kink.
+    x, y = torch.tensor([[0.0]] * 5 + [[3.0]] * 7), torch.tensor([1] * 12)
+    report = evaluate(model, x, y, threat={"name": "linf", "eps": 1.0}, loss="logistic")
+    assert [record.rows for record in report.loss_attacks] == [12, 5]
+    worst = nn.functional.softplus(-(x[:, 0] - 1).relu())
+    assert report.losses["attacked"].tolist() == pytest.approx(worst.tolist(), rel=1e-4)
+
+
+def test_square_spends_no_query_on_features_that_are_fixed():
+    x = torch.rand(4, 50, generator=torch.Generator().manual_seed(0))
+    model, y = nn.Linear(50, 1), torch.ones(4, dtype=torch.long)
+    model.load_state_dict({"weight": torch.ones(1, 50), "bias": torch.ones(1)})
+
+    def search(scale):
+        threat = {"name": "linf", "eps": 0.1, "scale": scale}
+        attacks = [{"name": "square", "queries": 200}]
+        return evaluate(model, x, y, threat=threat, attacks=attacks, certifiers=[])
+
+    every, one = search([1] * 50), search([0] * 25 + [1] + [0] * 24)
+    assert one.attacks[0].forward_passes < every.attacks[0].forward_passes / 4
+    assert torch.allclose(one.adversarial[:, 25], x[:, 25] - 0.1, atol=1e-6)
+
+
 def test_thorough_spends_more():
     def cost(thorough):
         attacks = [{"name": "auto", "thorough": thorough}]

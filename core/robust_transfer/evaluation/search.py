@@ -24,6 +24,7 @@ from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
 
 AUDITED_ROWS = 16  # certified rows that a cascade attacks anyway, to catch a faulty certifier
+_NEAR_CEILING, _AT_CEILING = 0.995, 0.999  # shares of the certified loss, of a batch and of a row
 
 
 @dataclass
@@ -87,19 +88,22 @@ class Search:
     def raise_losses(self, attacks: Sequence[Attack], ceiling: Tensor | None = None) -> None:
         """Maximise the loss on every row.
 
-        A cascade leaves a batch once it is within 0.5% of `ceiling`, the rows' certified loss.
+        `ceiling` is the rows' certified loss. The later stages of a cascade leave a batch that is
+        within 0.5% of it, and any row that is within 0.1%.
         """
         turns = self._turns(attacks, seeks_errors=False)
         for rows, x, y in self.subject.batches(torch.arange(len(self.margin))):
             highest = x.clone()
             for turn in turns:
-                before = self.loss[rows]
-                near = ceiling is not None and before.sum() >= 0.995 * ceiling[rows].sum()
-                if near and turn.in_cascade and turn is not turns[0]:
-                    continue
-                found = self._attack(turn, self.subject.scoring, rows, x, y, highest.clone())
-                higher = (self.loss[rows] > before).to(x.device)
-                highest[higher] = found[higher]
+                before, chosen = self.loss[rows], torch.arange(len(rows))
+                if ceiling is not None and turn.in_cascade and turn is not turns[0]:
+                    chosen = chosen[~(before >= _AT_CEILING * ceiling[rows])]
+                    if not len(chosen) or before.sum() >= _NEAR_CEILING * ceiling[rows].sum():
+                        continue
+                part = (rows[chosen], x[chosen], y[chosen], highest[chosen])
+                found = self._attack(turn, self.subject.scoring, *part)
+                higher = (self.loss[rows] > before)[chosen]
+                highest[chosen[higher]] = found[higher]
         self.loss_records += [turn.record() for turn in turns]
 
     def find_errors(self, attacks: Sequence[Attack], certified: Tensor) -> None:

@@ -30,11 +30,15 @@ class Walk:
         self.windows = Windows.of(self.problem)
         point = first_point(self.problem, self.region, self.windows) if start is None else start
         self.now = Best(self.problem.x)
-        self.offer(point)
+        self.now.offer(point, self.problem.loss(point))
 
     def offer(self, *candidates: Tensor) -> None:
         """Several candidates for each row go through the model together."""
+        # A window over fixed features moves nothing. On a GPU, asking costs more than it saves.
+        candidates = tuple(c for c in candidates if not (c.is_cpu and c.equal(self.now.point)))
         count = len(candidates)
+        if count == 0:
+            return None
         if count == 1:
             return self.now.offer(candidates[0], self.problem.loss(candidates[0]))
         rows, together = (
