@@ -21,8 +21,9 @@ import torch
 from table_rivals import rivals
 from table_sets import SET_ASIDE, TUNED, Table
 
-import robust_transfer
+from robust_transfer import run
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.registry import discover
 from robust_transfer.tracking.store import Store
 
 MEAN, WORST, GAP, SECONDS = 0.88, 1.03, 0.01, 10
@@ -35,7 +36,7 @@ def measured(name: str, table: Table, store: str) -> tuple[float, float]:
         config = {**table.config(frame, target), "seed": seed, "baselines": {}, "bounds": []}
         job = prepare(config)
         theirs.append(rivals(job.tasks, job.config.threat.eps * np.array(job.config.threat.scale)))
-        metrics = robust_transfer.run({**config, "tracking": {"uri": store}}).metrics
+        metrics = run({**config, "tracking": {"uri": store}}).metrics
         if job.tasks.train.classes:
             ours.append(metrics["target/test/attacked_error"])
             gaps.append(metrics["target/test/certified_error"] - ours[-1])
@@ -59,6 +60,7 @@ def compared(title: str, tables: dict[str, Table], store: str) -> bool:
 
 def timed(store: str) -> bool:
     """Whole tracked runs with baselines and bounds, in a store that exists."""
+    discover()  # imports the plugins
     table, seconds = TUNED["adult"], []
     frame = table.read().head(30_000)
     target = table.targets(frame)[0]
@@ -66,7 +68,7 @@ def timed(store: str) -> bool:
     many = frame.assign(occupation=shards.where(frame.occupation != target, target))
     for label, rows in (("its 14 sources", frame), ("1,000 sources", many)):
         start = time.process_time()
-        robust_transfer.run({**table.config(rows, target), "tracking": {"uri": store}})
+        run({**table.config(rows, target), "tracking": {"uri": store}})
         seconds.append(time.process_time() - start)
         print(f"30,000 rows of adult in {label}: {seconds[-1]:.1f} CPU-seconds", flush=True)
     return max(seconds) <= SECONDS

@@ -18,6 +18,7 @@ _MISSING_NUMBERS = ("none", "-", "--", "–", "—", ".", "<na>", "n.a.")
 ERRORS = r"^(#[¡¿]?[\p{Lu}/0_]+[!?]|Err:\d{3}|#{4,})$"
 """What spreadsheets show for a failed formula, in any language, or for too narrow a column."""
 _BLANKS = " \t\r\n\u00a0\u202f\u2009\u200b\ufeff"
+_GLANCE = 100
 
 
 def _pattern(decimal: str) -> str:
@@ -148,6 +149,7 @@ def _plain_numbers(cells: Cells, decimal: str | None) -> Array | None:
     elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
         return None
     try:
+        cells[:_GLANCE].cast(pa.float64(), safe=False)  # Arrow is slow to refuse a long column
         return np.asarray(cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
     except pa.ArrowInvalid:
         return None

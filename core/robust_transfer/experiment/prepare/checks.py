@@ -147,8 +147,9 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
 
 def check_domain(threat: Threat, tasks: Tasks) -> None:
     if isinstance(threat, ChecksInputs):
-        for task in {id(task.x): task for task in every_task(tasks)}.values():
-            threat.check(Task(task.name, task.extremes(), task.y[:2], None).inputs())
+        pools = {id(task.x): task for task in every_task(tasks)}.values()
+        ends = [Task(task.name, task.extremes(), task.y[:2], None).inputs() for task in pools]
+        threat.check(torch.cat(ends))
 
 
 def _try_representation(body: nn.Module, name: str, tasks: Tasks) -> None:

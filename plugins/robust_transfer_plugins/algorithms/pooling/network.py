@@ -41,7 +41,10 @@ class Rows:
     weight: Tensor
 
     def __getitem__(self, rows: Tensor | tuple[slice, Tensor]) -> "Rows":
-        return Rows(self.centre[rows], self.radius[rows], self.y[rows], self.weight[rows])
+        parts = (self.centre, self.radius, self.y, self.weight)
+        if isinstance(rows, Tensor) and rows.ndim == 1:  # several times faster than indexing
+            return Rows(*(part.index_select(0, rows) for part in parts))
+        return Rows(*(part[rows] for part in parts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +92,9 @@ class WorstCase:
 
     def bands(self, rows: Rows, hidden: Hidden) -> Bands:
         movable = hidden.weight[..., : rows.radius.shape[-1]]
+        if not hidden.bias.numel():
+            empty = rows.centre.new_empty(len(hidden.bias), rows.centre.shape[-2], 0)
+            return Bands(rows, movable, empty, empty, empty)
         middle = rows.centre @ hidden.weight.mT + hidden.bias[:, None]
         if self.norm == math.inf:
             reach = rows.radius @ movable.abs().mT + _TINY
@@ -107,8 +113,10 @@ class WorstCase:
         rows, (_, count, classes, _) = bands.rows, heads.shape
         sizes = [rows.centre.shape[-1], bands.centre.shape[-1], 1]
         on_ramps, on_units, bias = heads.flatten(1, 2).split(sizes, dim=-1)
-        middle = rows.centre @ on_ramps.mT + bands.centre @ on_units.mT + bias.mT
-        middle = middle.unflatten(-1, (count, classes))
+        middle = rows.centre @ on_ramps.mT
+        if sizes[1]:
+            middle = middle + bands.centre @ on_units.mT
+        middle = (middle + bias.mT).unflatten(-1, (count, classes))
         on_ramps = on_ramps[..., : rows.radius.shape[-1]]
         if classes == 1 and not sizes[1] and self.norm == math.inf:
             return middle, (rows.radius @ on_ramps.abs().mT)[..., None]
