@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import robust_transfer
 from robust_transfer.auxiliary.overlap import SeenRows
+from robust_transfer.bounds.independence import repeated_rows
 from robust_transfer.contracts import LazyRows, Stage, Task, Training
 from robust_transfer.errors import InputError
 from robust_transfer.evaluation import chunks
@@ -112,6 +113,14 @@ def test_a_value_that_the_sample_missed_is_found(value, message):
     x[job.tasks.test.x.rows[1]] = value
     with pytest.raises(InputError, match=message):
         after_reading(job)
+
+
+def test_repeated_rows_are_found_between_streamed_and_held_rows():
+    x = torch.tensor([[0.0, 1.0], [2.0, 3.0], [-0.0, 1.0], [4.0, 5.0]])
+    held = Task("t", x, torch.zeros(4), None)
+    lazy = replace(held, x=LazyRows(ArrayRows(x.numpy()), torch.arange(4)))
+    earlier = [held.select(slice(1)), lazy.select(slice(3, 4)), lazy.select(slice(0))]
+    assert repeated_rows(lazy, earlier).tolist() == [True, False, True, True]
 
 
 def test_a_view_of_a_memory_map_travels_as_its_name():

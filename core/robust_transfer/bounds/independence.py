@@ -42,6 +42,8 @@ def repeated_rows(task: Task, earlier: Sequence[Task]) -> Tensor:
 
 def row_keys(task: Task) -> Tensor:
     """64 bits for each row, which are equal for rows that a model cannot tell apart."""
+    if not len(task):
+        return torch.empty(0, dtype=torch.long)
     if task.lazy:
         return task.lazy.survey().keys
     return torch.cat([digests_and_keys(x)[:, 1] for _, x in task.batches()])
