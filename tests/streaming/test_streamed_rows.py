@@ -3,7 +3,6 @@
 import pickle
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,38 +25,7 @@ from robust_transfer.lazy import ArrayRows, rows
 from robust_transfer.training.batches import Batches
 from robust_transfer_plugins.datasets import holding
 from small import learn
-
-RANDOM = np.random.default_rng(0)
-PIXELS = RANDOM.integers(200, size=(240, 6, 6, 3), dtype="u1")
-LABELS = np.arange(240) % 2
-PIXELS[LABELS == 1, :3] += 55
-TASKS = np.repeat(["a", "b", "c"], [50, 50, 140])
-
-
-def config(data, **changes):
-    return {
-        "data": {"target_task": "c", "train_size": 40, **data},
-        "threat": {"name": "linf", "eps": 0.02, "domain": [0, 1]},
-        "representation": {"name": "mlp", "hidden": [8], "features": 4},
-        "attack": {"name": "pgd", "steps": 1},
-        "algorithm": {
-            "name": "mtrl",
-            "source": {"epochs": 2, "batch_size": 16},
-            "target": {"lam": 0.01},
-        },
-        "evaluation": {"attacks": [{"name": "pgd", "steps": 2}], "certifiers": ["interval"]},
-        "bounds": ["holdout"],
-        "baselines": {},
-        **changes,
-    }
-
-
-def folder():
-    for row, (image, label, task) in enumerate(zip(PIXELS, LABELS, TASKS, strict=True)):
-        path = Path("images", task, str(label), f"{row:03}.png")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(path)
-    return {"name": "images", "path": "images"}
+from streamed import LABELS, PIXELS, RANDOM, TASKS, config, folder
 
 
 def zipped():

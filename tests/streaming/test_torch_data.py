@@ -16,32 +16,7 @@ from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.prepare.streamed import RANDOM
 from robust_transfer.training.batches import Batches
 from small import learn
-
-Y = torch.arange(200) % 2
-X = torch.randn(200, 3, generator=torch.Generator().manual_seed(0)) + Y[:, None]
-
-
-class Noisy(Dataset):
-    """The row's number, then its features with noise from each of the three global generators."""
-
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, row):
-        noise = torch.tensor([torch.rand(()), np.random.rand(), random.random()])
-        return torch.cat([torch.tensor([row / 256]), X[row] + noise]), Y[row]
-
-
-def config(dataset, **data):
-    return {
-        "data": {"name": "arrays", "dataset": dataset, **data},
-        "threat": {"name": "linf", "eps": 0.02},
-        "representation": {"name": "mlp", "hidden": [4]},
-        "attack": {"name": "pgd", "steps": 1, "random_start": False},
-        "algorithm": {"name": "scratch", "target": {"epochs": 3, "batch_size": 25}},
-        "evaluation": {"attacks": [{"name": "pgd", "steps": 2}], "certifiers": ["interval"]},
-        "bounds": ["holdout"],
-    }
+from streamed import Noisy, X, Y, noisy_config
 
 
 def epoch_of(task, epoch, ranks=1):
@@ -54,7 +29,7 @@ def epoch_of(task, epoch, ranks=1):
 
 @pytest.mark.parametrize("stream", [None, True])
 def test_transforms_run_in_every_epoch_whatever_the_ranks(stream):
-    tasks = prepare(config(Noisy(), stream=stream)).tasks
+    tasks = prepare(noisy_config(Noisy(), stream=stream)).tasks
     assert isinstance(tasks.train.x, torch.Tensor) == (stream is None)
     state = torch.get_rng_state(), random.getstate()
     first, second = epoch_of(tasks.train, 0), epoch_of(tasks.train, 1)
@@ -71,15 +46,15 @@ def test_transforms_run_in_every_epoch_whatever_the_ranks(stream):
 
 def test_workers_and_streaming_do_not_change_the_model():
     settings = (["trainer.workers=0"], ["trainer.workers=2", "data.stream=true"])
-    first, second = (learn(config(Noisy()), *each)[1].state_dict() for each in settings)
+    first, second = (learn(noisy_config(Noisy()), *each)[1].state_dict() for each in settings)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    frozen, model = learn(config(Noisy(), stream=False))
+    frozen, model = learn(noisy_config(Noisy(), stream=False))
     assert any("the same draw" in warning for warning in frozen.job.warnings)
     assert any(not value.equal(first[key]) for key, value in model.state_dict().items())
 
 
 def test_other_inputs_are_not_redrawn_from_the_dataset():
-    task = prepare(config(Noisy())).tasks.train
+    task = prepare(noisy_config(Noisy())).tasks.train
     assert task.select(slice(10)).is_random
     assert task.converted(task.x.double()).redrawn.draw(torch.arange(2), 1).dtype == torch.float64
     assert not replace(task, x=2 * task.x).is_random
@@ -91,7 +66,7 @@ def test_a_transform_that_changes_labels_is_refused():
             return X[row], random.randrange(2)
 
     with pytest.raises(InputError, match=r"Item \d+ of data.dataset has another label"):
-        learn(config(Relabelled()), "trainer.workers=0")
+        learn(noisy_config(Relabelled()), "trainer.workers=0")
 
 
 def test_listed_labels_save_reading_every_item():
@@ -107,7 +82,7 @@ def test_listed_labels_save_reading_every_item():
             read.add(row)
             return torch.full((1, 80, 80), row % 7 / 7), row % 2
 
-    assert prepare(config(Listed()), ["trainer.workers=0"]).tasks.train.lazy
+    assert prepare(noisy_config(Listed()), ["trainer.workers=0"]).tasks.train.lazy
     assert len(read) < 5000
 
 
@@ -122,7 +97,7 @@ def test_a_data_module_keeps_its_split():
         def val_dataloader(self):
             return [DataLoader(self.rows, 8, sampler=SubsetRandomSampler(range(50)))]
 
-    tasks = prepare(config(Module())).tasks
+    tasks = prepare(noisy_config(Module())).tasks
     assert sorted(tasks.train.x.tolist()) == sorted(X[50:].tolist())
     assert sorted(tasks.test.x.tolist()) == sorted(X[:50].tolist())
     assert not tasks.caveats

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from robust_transfer.lazy import LazyRows
+
 
 def digest(value: object, ignore: Iterable[object] = ()) -> str:
     """A SHA-256 of the value, but for the ignored objects. Code counts by its name alone.
@@ -47,6 +49,8 @@ def _parts(item: Any) -> list[Any]:
         return [item.dtype, tuple(item.shape), item.requires_grad, content]
     if isinstance(item, torch.device):  # each rank has a GPU of its own
         return [item.type]
+    if isinstance(item, LazyRows):  # not where they are stored, nor who reads them
+        return [item.dtype, item.seed, item.outline]
     if isinstance(item, nn.Module):  # the host sets the mode
         return [{name: part for name, part in vars(item).items() if name != "training"}]
     if isinstance(item, Mapping):

@@ -19,7 +19,7 @@ from robust_transfer.contracts import Scalable
 from robust_transfer.errors import PluginError
 from robust_transfer.randomness import reseed, stream
 from robust_transfer.training.batch_statistics import WholeBatchStatistics, has_batch_norm
-from robust_transfer.training.batches import Batches, EpochSampler, Minibatch
+from robust_transfer.training.batches import Batches, Minibatch
 from robust_transfer.training.distributed import World
 from robust_transfer.training.divergence import require_finite
 from robust_transfer.training.objectives import Step
@@ -60,13 +60,12 @@ class StageModule(pl.LightningModule):
         return self.model(x)
 
     def train_dataloader(self) -> DataLoader[Minibatch]:
-        sampler = EpochSampler(self.batches.per_epoch, self.first_batch)
-        return DataLoader(self.batches, batch_size=None, sampler=sampler)
+        return self.batches.loader(self.first_batch)
 
     def val_dataloader(self) -> DataLoader[Minibatch]:
         assert self.work.validation
         rows = ValidationBatches(self.stage, self.work.validation, self.world.rank, self.world.size)
-        return DataLoader(rows, batch_size=None)
+        return rows.loader()
 
     def configure_optimizers(self) -> Any:
         training, steps = self.stage.training, self.batches.steps

@@ -3,9 +3,10 @@
 Until then a caveat stands in for the checks that need every row, so nothing is guaranteed.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from robust_transfer.contracts import Tasks
+from robust_transfer.contracts import Fitted, Stage, Tasks
 from robust_transfer.experiment.prepare.checks import check_domain, every_task
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.screening import screen
@@ -62,3 +63,12 @@ def after_reading(job: Job) -> Job:
     check_domain(job.config.threat, tasks)
     warnings = tuple(dict.fromkeys([*job.warnings, *tasks.warnings]))
     return replace(job, tasks=tasks, warnings=warnings)
+
+
+def frozen_draws(tasks: Tasks, fits: Mapping[str, Fitted]) -> list[str]:
+    """A warning, if random transforms never ran again because no gradient stage read the rows."""
+    stages = [fit.stage for fit in fits.values() if isinstance(fit.stage, Stage)]
+    redrawn = {task.name for stage in stages for task in stage.tasks if task.is_random}
+    if not tasks.train.is_random or tasks.train.name in redrawn:
+        return []
+    return ["The algorithm learnt from one fixed draw of the target's random transforms."]

@@ -11,6 +11,7 @@ from robust_transfer.config.callbacks import build_callbacks
 from robust_transfer.config.convert import Converter
 from robust_transfer.errors import PluginError
 from robust_transfer.experiment.prepare import Job
+from robust_transfer.experiment.prepare.streamed import after_reading
 from robust_transfer.experiment.results.measure import compare_with_baselines
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.running.lifecycle import end_after, ending
@@ -58,11 +59,11 @@ def run_on(
     with _tracked(world, job, store, request) as tracked:
         nested, measured, cache = {}, None, request.cache
         if tracked and store:
-            _record_start(tracked, job, request, progress)
+            measured = read_measured(tracked.folder)
+            _record_start(tracked, after_reading(job) if measured else job, request, progress)
             nested = _nested_runs(store, tracked.id) if request.earlier else {}
             if job.baselines and any(model.source for model in job.setup.auxiliary):
                 cache = cache or tracked.folder / "stages"  # baselines start from the same models
-            measured = read_measured(tracked.folder)
         if world.share(measured is None):
             measured = train_and_measure(
                 job, world, tracked, progress, request.label, cache, callbacks

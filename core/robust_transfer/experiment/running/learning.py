@@ -153,7 +153,7 @@ class Learner:
             return tensor.to(self._float_type) if tensor.is_floating_point() else tensor
 
         inputs = {key: cast(x) for key, x in {id(task.x): task.x for task in tasks}.items()}
-        return tuple(replace(task, x=inputs[id(task.x)], y=cast(task.y)) for task in tasks)
+        return tuple(replace(task.converted(inputs[id(task.x)]), y=cast(task.y)) for task in tasks)
 
 
 def stage_cache(job: Job, folder: Path, origin: str) -> StageCache:

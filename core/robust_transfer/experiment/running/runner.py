@@ -66,11 +66,13 @@ def resume(
     plugins: Sequence[str | Path] = (),
     progress: bool = False,
     callbacks: Sequence["Callback"] = (),
+    objects: Mapping[str, Any] | None = None,
 ) -> Result:
     """Continue a run from its checkpoints. If it has finished, return its result.
 
     Overrides may change where the run computes and where its data lies, but not what it does.
-    A run that was given `callbacks` needs them again.
+    A run that was given `callbacks` needs them again. So does one whose config held Python
+    objects: give those by their keys, as in `objects={"data.dataset": photos}`.
     """
     with joined() as world:
         tracking = read({}, overrides).resolved().get("tracking")
@@ -78,7 +80,7 @@ def resume(
         found = json.loads(world.meet("" if world.rank else json.dumps(_look_up(run_id, uri)))[0])
         if "result" in found:
             return Result(**found["result"])
-        job = read_order(found["order"], run_id, overrides, plugins, callbacks)
+        job = read_order(found["order"], run_id, overrides, plugins, callbacks, objects)
         request = Request(label=found["label"], earlier=run_id, callbacks=callbacks)
         return _carry_out(job, world, uri, progress, request)
 

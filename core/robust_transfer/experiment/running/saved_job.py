@@ -53,7 +53,9 @@ def _shown_settings(job: Job) -> dict[str, Any]:
     return dict(json.loads(json.dumps(shown, default=str)))
 
 
-def input_digests(job: Job, recorded: Mapping[str, Any] | None = None) -> dict[str, str]:
+def input_digests(
+    job: Job, recorded: Mapping[str, Any] | None = None, complete: bool = False
+) -> dict[str, str]:
     """Hashes of all that decides the job's figures but code, under the names that messages use.
 
     Values from the environment count, though no record shows them. Given the settings that a run
@@ -65,7 +67,7 @@ def input_digests(job: Job, recorded: Mapping[str, Any] | None = None) -> dict[s
     parts = (part for model in models for part in (model.inputs, model.body, model.head))
     settings = without_new_keys(_public(_deciding(job, dump(job.config, job.registry))), recorded)
     return {
-        "its data": digest([fingerprint(every_task(each)) for each in tasks]),
+        "its data": digest([fingerprint(every_task(each), complete) for each in tasks]),
         "an auxiliary model": digest(
             [digest(dict(part.state_dict())) for part in parts if part is not None]
         ),
@@ -108,6 +110,7 @@ def read_order(
     overrides: Sequence[str],
     plugins: Sequence[str | Path],
     callbacks: Sequence[object] = (),
+    objects: Mapping[str, Any] | None = None,
 ) -> Job:
     """The job again, from the text of its `ORDER` file.
 
@@ -116,9 +119,13 @@ def read_order(
     """
     order, what = json.loads(text), f"The run {run_id}"
     require_format(order.get("format"), FORMAT, what)
+    objects, live = objects or {}, order["live"]
     require(
-        not order["live"],
-        f"{what} cannot be resumed: its config holds a Python object ({', '.join(order['live'])}).",
+        objects.keys() == set(live),
+        f"{what} cannot be resumed: its config holds a Python object ({', '.join(live)}). Give "
+        f"each again: robust_transfer.resume(run_id, objects={{{(live or [''])[0]!r}: ...}})."
+        if live
+        else f"{what} began with no Python objects, so it takes none.",
     )
     earlier = order.get("callbacks", [])
     require(
@@ -137,17 +144,33 @@ def read_order(
                 "all the same, pass it with --plugin.",
             )
             _log.warning("Finished stages were trained before %s changed.", owner.name)
-    layer = Layer(order["values"], {key: Path(path) for key, path in order["folders"].items()})
+    layer = Layer(
+        _with_objects(order["values"], objects),
+        {key: Path(path) for key, path in order["folders"].items()},
+    )
     if name_in(layer.values.get("algorithm")) is None:  # the default may have changed since
         layer = layer.under(Layer({"algorithm": {"name": order["settings"]["algorithm.name"]}}))
     layer = layer.under(Layer({"tracking": {"run_name": order["run_name"]}}))
     job = _as_recorded(layer, overrides, order["settings"], registry, what)
     for name, found in input_digests(job, order["settings"]).items():
+        # A run may have held in memory what is streamed now.
         require(
-            found == order["inputs"][name],
+            found == order["inputs"][name]
+            or input_digests(job, order["settings"], complete=True)[name] == order["inputs"][name],
             f"{what} cannot be resumed: {name} has changed since it began. Start a new run.",
         )
     return job
+
+
+def _with_objects(value: Any, objects: Mapping[str, Any], key: str = "") -> Any:
+    if key in objects:
+        return objects[key]
+    prefix = f"{key}." if key else ""
+    if isinstance(value, dict):
+        return {name: _with_objects(v, objects, prefix + name) for name, v in value.items()}
+    if isinstance(value, list):
+        return [_with_objects(v, objects, f"{prefix}{index}") for index, v in enumerate(value)]
+    return value
 
 
 def _as_recorded(

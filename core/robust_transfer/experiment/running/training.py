@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from robust_transfer.contracts import Fitted, SolverStage, Stage
 from robust_transfer.experiment.prepare import Job
+from robust_transfer.experiment.prepare.streamed import after_reading, frozen_draws, streamed_rows
 from robust_transfer.experiment.results.findings import evaluations_of, findings
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import bounds_in_training
@@ -16,6 +17,7 @@ from robust_transfer.experiment.running.decision import decide
 from robust_transfer.experiment.running.learning import Learner, stage_cache
 from robust_transfer.experiment.running.progress import Progress
 from robust_transfer.experiment.running.ranks import device_name
+from robust_transfer.experiment.running.recording import record_inputs
 from robust_transfer.experiment.running.saved_job import CHECKPOINTS
 from robust_transfer.experiment.running.saving import store_model
 from robust_transfer.experiment.running.shards import assess_on_all
@@ -56,6 +58,11 @@ def train_and_measure(
 
     model = world.together(learner.learn, lambda: ledger.warnings.append(_PARTED))
     if tracked and model is not None:
+        if streamed_rows(job.tasks):
+            progress.show(f"{prefix}reading and checking every row")
+            job, learner.job = after_reading(job), after_reading(learner.job)
+            record_inputs(tracked, job)
+        ledger.warnings += frozen_draws(job.tasks, ledger.fits)
         model, decision = decide(learner, model)
         if learner.callbacks and not (label or resumed or ledger.reused):
             ledger.warnings += learner.callbacks.warnings()

@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 from pytorch_lightning.callbacks import Checkpoint as RunsLast
 from torch import Tensor
 
-from robust_transfer.errors import Interrupted
+from robust_transfer.errors import InputError, Interrupted
 from robust_transfer.training.callbacks.weights import BestEpoch
 from robust_transfer.training.checkpoints import Checkpoint
 
@@ -58,16 +58,25 @@ class SaveCheckpoints(RunsLast):
     ) -> None:
         self.save, self.callbacks, self.signals = save, callbacks, signals
         self.handler = signal.getsignal(signal.SIGTERM)
-        self.saved = time.monotonic()
+        self.saved, self.between_steps = time.monotonic(), False
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         self.step = trainer.global_step
         if signal.getsignal(signal.SIGTERM) is not self.handler:  # Lightning's would exit with 0
             signal.signal(signal.SIGTERM, self.handler)
 
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.between_steps = False
+
+    def on_exception(self, trainer: pl.Trainer, module: Any, error: BaseException) -> None:
+        """A batch that cannot be read, as from a damaged file, need not cost the steps so far."""
+        if self.save and self.between_steps and isinstance(error, InputError):
+            self.save(self._checkpoint(trainer, module))
+
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
         stepped, self.step = trainer.global_step > self.step, trainer.global_step
-        if stepped and not (trainer.is_last_batch or trainer.should_stop):
+        self.between_steps = stepped and not (trainer.is_last_batch or trainer.should_stop)
+        if self.between_steps:
             self._offer(trainer, module)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: Any) -> None:
