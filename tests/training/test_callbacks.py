@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import (
     EarlyStopping,
+    GradientAccumulationScheduler,
     LearningRateMonitor,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -180,3 +181,8 @@ def test_a_resumed_run_needs_its_callbacks_and_restores_them(store, tmp_path):
         resume(run_id, [store])
     resume(run_id, [store], callbacks=callbacks())
     assert list(history(store, run_id, "curves/target/objective")) == [1, 2, 3, 4]
+
+
+def test_a_callback_that_would_end_the_ramp_early_is_refused(store):
+    with pytest.raises(InputError, match="Set the stage's `accumulate`"):
+        robust_transfer.run(CONFIG, [store], callbacks=[GradientAccumulationScheduler({0: 4})])

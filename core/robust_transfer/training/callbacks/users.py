@@ -70,6 +70,11 @@ def check_callbacks(callbacks: Sequence[Any], has_validation_rows: bool) -> None
             f"A callback must be an instance of pytorch_lightning.Callback, which {each!r} is not. "
             "The classes of `lightning.pytorch` are different ones.",
         )
+        require(
+            not isinstance(each, pl.callbacks.GradientAccumulationScheduler),
+            f"{type(each).__name__} would cut a stage's steps, so that eps and the learning rate "
+            "might never reach the end of their schedules. Set the stage's `accumulate` instead.",
+        )
     known = [*TRAINING_FIGURES, *VALIDATION_FIGURES, "epoch", "step"]
     others_may_log = not all(_is_stock(type(each)) for each in callbacks)
     for each in callbacks:
