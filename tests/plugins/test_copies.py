@@ -10,7 +10,7 @@ from copied import copy_out
 from robust_transfer import evaluate
 from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer.registry import discover
-from small import learn, plugin_file, small
+from small import command, learn, plugin_file, small, small_file
 
 BRIEF = {"epochs": 2}
 ON_MODELS = {"auxiliary": "sources", "representation": "identity"}
@@ -88,3 +88,13 @@ def test_a_copy_of_a_ball_gets_the_same_attacks(name):
     ]
     assert torch.equal(reports[0].adversarial, reports[1].adversarial)
     assert not torch.equal(reports[0].adversarial, x)
+
+
+def test_a_copy_of_an_objective_gets_the_same_advice(capsys, store, no_pictures):
+    file, renamed = copy_out("objective", "adversarial")
+    stage = {"objective": renamed, **BRIEF}
+    config = small_file(
+        data={"test_size": 8},
+        algorithm={"source": stage, "target": {**stage, "lam": 0.01}},
+    )
+    assert "To narrow it" in command(capsys, "run", config, store, "--plugin", file)[1]

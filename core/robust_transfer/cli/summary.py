@@ -147,7 +147,7 @@ def _bracket(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
     )
     if "target/test/certified_error" not in metrics:
         sentence += " No certifier applied, so the upper end says nothing."
-    elif upper - lower > 0.5 and details.get("facts", {}).get("objective") == "adversarial":
+    elif upper - lower > 0.5 and details.get("trained_on_attacks"):
         sentence += " To narrow it, train each stage with `objective: certified`."
     if details["caveats"]:
         sentence += " That is in doubt here: " + " ".join(details["caveats"])

@@ -64,7 +64,17 @@ def findings(
     metrics |= {**bound_metrics(bounds), "time/bounds": time.perf_counter() - start}
     warnings = [*job.warnings, *ledger.warnings, *reports["test"].warnings, *failures]
     details = {**held_out_details(job, reports["test"]), "facts": ledger.facts}
+    details["trained_on_attacks"] = _trained_on_attacks(learner)
     return Result(run_id, metrics, bounds, {}, list(dict.fromkeys(warnings)), details)
+
+
+def _trained_on_attacks(learner: Learner) -> bool:
+    """Whether the recorded objective attacks and does not certify, which leaves proofs loose."""
+    job, objective = learner.job, learner.ledger.facts.get("objective", "")
+    if objective not in job.registry.names("objective"):
+        return False
+    traits = job.setup.objective_traits(objective)
+    return traits.attacks and not traits.certifies
 
 
 def _with_bounds_that_hold(learner: Learner) -> tuple[Learner, list[str]]:
