@@ -24,7 +24,7 @@ from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.theory import _evaluate, _evidence
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.randomness import stream
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Fitter, Ledger
 
 CLIP = 0.5

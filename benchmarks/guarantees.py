@@ -18,7 +18,7 @@ from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.experiment.results.theory import _evaluate, _evidence
 from robust_transfer.experiment.running.learning import Learner
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 
 QUIET = ["baselines={}", "evaluation.attacks=[]"]

@@ -11,7 +11,7 @@ import torch
 import robust_transfer
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.running.learning import Learner
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 
 CONFIG = {

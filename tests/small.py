@@ -10,7 +10,7 @@ from robust_transfer.config.convert import to_yaml
 from robust_transfer.config.layers import merge
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.running.learning import Learner
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 
 ROOT = Path(__file__).parents[1]

@@ -56,6 +56,7 @@ MOVED = {
     "studies.together": "studies.rates.batching",
     "studies.workers": "studies.sweeps.workers",
     "training.crew": "training.distributed",
+    "training.devices": "training.distributed",
     "training.keeping": "training.stage_cache",
 }
 _INTO_CORE = {

@@ -11,7 +11,7 @@ from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.results.theory import bounds_of
 from robust_transfer.experiment.running.learning import Learner, pretrained, stage_cache
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 from robust_transfer_plugins.algorithms.heads.ranking import greedy_order
 from small import command, learn, small, small_file

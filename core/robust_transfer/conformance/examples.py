@@ -12,7 +12,7 @@ from robust_transfer.errors import InputError, PluginError
 from robust_transfer.experiment.prepare import prepare_layer
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.registry import Entry, Registry
-from robust_transfer.training.devices import World
+from robust_transfer.training.distributed import World
 from robust_transfer.training.fitter import Ledger
 
 FLAT = {
