@@ -190,6 +190,15 @@ def test_sorting_by_class_is_no_caveat():
     assert "ordered by class" in tasks.notes[-1]
 
 
+def test_classes_that_only_the_sources_can_teach_or_that_only_they_have():
+    task = Task("t", noise(300, 3), torch.arange(300) % 3, ("a", "b", "c"))
+    source = Task("s", noise(80, 3) + 9, torch.arange(80) % 4, ("a", "b", "c", "d"))
+    tasks = screen(Tasks((source,), task.select(slice(2)), task.select(slice(10, None))))
+    (caution,) = tasks.cautions
+    assert "'c'" in caution and "only the sources can teach it" in caution
+    assert "'d' has no row in the target at all, so the model never predicts it" in tasks.notes[0]
+
+
 def test_missing_classes_and_a_tiny_test_set():
     task = Task("t", noise(30, 3), torch.arange(30) % 3, ("a", "b", "c"))
     tasks = screen(Tasks((), task.select(slice(2)), task.select(slice(10, None))))

@@ -33,6 +33,7 @@ def screen(tasks: Tasks) -> Tasks:
     caveats = [*tasks.caveats, *(finding for finding, share in copied if share is None)]
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
     notes = [*tasks.notes, *(finding for finding, share in copied if share)]
+    notes += _foreign_classes(tasks)
     # A dataset that has caveats of its own, as for a split by time, knows better than a guess,
     # unless its advice shows that its split is still a random one.
     if not tasks.caveats or "dependence" in tasks.advice:
@@ -93,22 +94,43 @@ def _dependence(tasks: Tasks, target: Sample) -> Iterator[str]:
 
 
 def _coverage(tasks: Tasks) -> Iterator[str]:
-    classes = tasks.train.classes or ()
-    for task, use, effect in (
-        (tasks.train, "training", "the model cannot learn"),
-        (tasks.test, "test", "the test figures say nothing about"),
+    taught = {name for task in tasks.sources for name in task.classes or ()}
+    untrained = _absent(tasks.train)
+    alone = [name for name in untrained if name not in taught]
+    shared = [name for name in untrained if name in taught]
+    for names, lack in (
+        (alone, "training example, so the model cannot learn {}"),
+        (shared, "training example in the target, so only the sources can teach {}"),
+        (_absent(tasks.test), "test example, so the test figures say nothing about {}"),
     ):
-        present = set(task.y.unique().tolist()) if classes else set()
-        if absent := [repr(name) for index, name in enumerate(classes) if index not in present]:
-            names = ", ".join(absent[:8]) + (", ..." if len(absent) > 8 else "")
-            one = len(absent) == 1
-            subject = f"The class {names} has" if one else f"{len(absent)} classes ({names}) have"
-            yield f"{subject} no {use} example, so {effect} {'it' if one else 'them'}."
+        if names:
+            yield _lacking(names, lack)
     if 0 < (rows := len(tasks.test)) < FEWEST_TEST_ROWS:
         yield (
             f"The test set is too small to say much: with {rows} rows, even no mistake at all "
             f"leaves a true error of up to {1 - 0.025 ** (1 / rows):.1%} at 95% confidence."
         )
+
+
+def _foreign_classes(tasks: Tasks) -> Iterator[str]:
+    """The further classes of sources that have all of the target's, which a user may expect."""
+    own = set(tasks.train.classes or ())
+    wider = [task.classes for task in tasks.sources if own and own < set(task.classes or ())]
+    if names := sorted({name for classes in wider for name in classes or ()} - own):
+        yield _lacking(names, "row in the target at all, so the model never predicts {}")
+
+
+def _absent(task: Task) -> list[str]:
+    present = set(task.y.unique().tolist()) if task.classes else set()
+    return [name for index, name in enumerate(task.classes or ()) if index not in present]
+
+
+def _lacking(classes: Sequence[str], lack: str) -> str:
+    """A sentence on what the classes lack. `{}` in `lack` stands for "it" or "them"."""
+    names = ", ".join(map(repr, classes[:8])) + (", ..." if len(classes) > 8 else "")
+    if len(classes) == 1:
+        return f"The class {names} has no {lack.format('it')}."
+    return f"{len(classes)} classes ({names}) have no {lack.format('them')}."
 
 
 def _target_sample(tasks: Tasks) -> Sample:
