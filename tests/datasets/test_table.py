@@ -191,6 +191,13 @@ def test_imputation_reads_only_source_rows(read, in_file_order):
     assert in_file_order(alone)[0][1, 1] == pytest.approx(FRAME.jitter[rows].median())
 
 
+@pytest.mark.parametrize("cell", ["", "?"])
+def test_a_gap_names_the_setting_that_fills_it_and_no_impossible_cure(read, cell):
+    with pytest.raises(InputError, match=r"row 27, .*Add data\.missing=impute") as error:
+        read(changed(25, "dose mg", cell))
+    assert ("data.missing_values" in str(error.value)) == bool(cell)
+
+
 def test_dropped_rows_are_counted(read):
     tasks = read(changed(25, "jitter", -999), missing="drop", missing_values=["-999"])
     assert set(torch.cat(list(tasks.positions.values())).tolist()) == set(range(24, 36)) - {25}

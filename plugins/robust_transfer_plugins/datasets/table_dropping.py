@@ -31,8 +31,10 @@ def complete(
         name = min(gaps, key=lambda column: gaps[column].argmax())
         advice = (
             "Add data.missing=impute to fill in every such value (or data.missing=drop to "
-            "leave such rows out). If it is a name, take it out of data.missing_values."
+            "leave such rows out)."
         )
+        if table.text(name)[int(gaps[name].argmax())].as_py():  # an empty cell is always missing
+            advice += " If it is a real value, take it out of data.missing_values."
         table.refuse(gaps[name], name, f"{{}} is a missing value. {advice}")
     incomplete = np.logical_or.reduce(list(gaps.values()))
     require(not incomplete.all(), f"data: every row lacks a value in {listing(list(gaps))}.")
