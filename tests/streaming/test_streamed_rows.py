@@ -121,6 +121,9 @@ def test_each_rank_reads_only_its_share():
         assert all(ours[n].x.equal(theirs[n].x) for n in range(ours.per_epoch))
         assert len(read) == 80 * (rank + 1)
     assert sorted(read) == list(range(240))
+    read.clear()
+    assert [len(batch.x) for batch in ours.whole(40)] == [40, 40]
+    assert read == [*range(80, 120), *range(200, 240)]
 
 
 @pytest.mark.parametrize(

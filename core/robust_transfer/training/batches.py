@@ -147,13 +147,15 @@ class Batches(Dataset[Minibatch]):
         return DataLoader(self, batch_size=None, sampler=sampler)
 
     def whole(self, batch_size: int) -> Iterator[Minibatch]:
-        """Every row once, without augmentation, weighted so that the batches' losses add up."""
+        """This rank's batches of one pass without augmentation. All ranks' losses add up."""
         generator = stream(self.seed, "whole")
         batch_size = min(batch_size, self.pool.most_rows(self.stage.training.batch_size))
         batches = torch.arange(self.rows).split(batch_size)
-        for rows, x in zip(batches, map(as_floats, self.pool.ahead(batches)), strict=True):
+        inputs = map(as_floats, self.pool.ahead(batches[self.rank :: self.ranks]))
+        for number, rows in enumerate(batches):
             luck = torch.rand(len(rows), generator=generator)
-            yield Minibatch(x, self._blocks(rows, luck, 1.0, x.dtype))
+            if number % self.ranks == self.rank:
+                yield Minibatch(x := next(inputs), self._blocks(rows, luck, 1.0, x.dtype))
 
     def _blocks(
         self, rows: Tensor, luck: Tensor, scale: float, dtype: torch.dtype

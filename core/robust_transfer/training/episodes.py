@@ -42,8 +42,8 @@ class EpisodeBatches(Batches):
         return replace(batch, number=number)
 
     def whole(self, batch_size: int) -> Iterator[Minibatch]:
-        """One episode of every task."""
-        for task in range(len(self.classes)):
+        """This rank's share of one episode of every task."""
+        for task in range(self.rank, len(self.classes), self.ranks):
             generator = stream(self.seed, "whole", task)
             yield self._batch([task], [generator], 1 / len(self.classes), augment=False)
 

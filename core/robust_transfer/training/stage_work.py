@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,7 @@ class StageWork:
 
         def total(batch_size: int) -> float:
             threat, value = objective.setup.threat, objective.objective.value
-            mine = islice(batches.whole(batch_size), batches.rank, None, batches.ranks)
+            mine = batches.whole(batch_size)
             steps = (self.step(batch.to(device), threat, generator) for batch in mine)
             losses = sum(float(step.mean(value).detach()) for step in steps)
             terms = (term() for term in (stage.penalty, stage.proximal_penalty) if term)
