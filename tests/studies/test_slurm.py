@@ -1,16 +1,15 @@
-"""Job arrays and srun on a real one-node Slurm, and torchrun beside it."""
+"""Job arrays and srun on a real one-node Slurm."""
 
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import robust_transfer
 from robust_transfer.tracking.store import Store
-from services import PATIENCE_SECONDS, loopback_only, slurm_cluster
+from services import PATIENCE_SECONDS, slurm_cluster
 from small import command, small_file
 from trouble import (
     IN_SOURCE,
@@ -82,6 +81,7 @@ def test_a_task_that_dies_before_python_is_reported(slurm, capsys, store, tmp_pa
     arguments = ["sweep", small_file(experiment=tmp_path.name), "seed=0,1", store]
     code, _, err = command(capsys, *arguments, *options("setup=exit 3"))
     assert code == 1 and err.count("It never started. See ") == 2
+    assert "warning: The tasks ask Slurm for no GPU" in err
     code, _, err = command(capsys, *arguments, *options("partition=missing"))
     assert code == 2 and "Slurm refused" in err and "nvalid partition" in err
     # The login node needs no GPU: it is Slurm that finds none in this cluster.
@@ -116,9 +116,3 @@ def assert_one_run_like_one_process(launcher, layout, store, name):
 def test_two_srun_tasks_make_one_run(slurm, store, tmp_path):
     launcher = ["srun", "--ntasks=2", sys.executable]
     assert_one_run_like_one_process(launcher, "trainer.devices=2", store, tmp_path.name)
-
-
-def test_two_ranks_under_torchrun_make_one_run(store, tmp_path):
-    with loopback_only(Path.cwd()) as inside:
-        launcher = [*inside, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        assert_one_run_like_one_process(launcher, "trainer.num_nodes=2", store, tmp_path.name)

@@ -153,6 +153,11 @@ except ChildProcessError as error:
     print(error)
 (run,) = Store(uri).tagged({"mlflow.runName": "launched"})
 print(run.info.status, run.data.tags["error"])
+os.environ["TRAP"] = f"3 0 await_signal(lambda: os.kill({os.getpid()}, signal.SIGTERM))"
+try:
+    robust_transfer.resume(run.info.run_id, tracking_uri=uri, callbacks=[Count()])
+except SystemExit as ended:
+    print(ended.code, Store(uri).get(run.info.run_id).info.status)
 del os.environ["TRAP"]
 robust_transfer.resume(run.info.run_id, tracking_uri=uri, callbacks=[count := Count()])
 print(count.ranks, "ranks")
@@ -160,7 +165,7 @@ print(count.ranks, "ranks")
 
 
 @pytest.mark.slow
-def test_a_script_runs_once_and_outlives_the_death_of_rank_zero(pair, store, tmp_path):
+def test_a_script_runs_once_and_outlives_a_dead_rank_and_a_signal(pair, store, tmp_path):
     uri, name = uri_of(store), tmp_path.name
     whole, _ = trapped_run(pair, uri, name)
     settings = {"trainer": pair.trainer, "tracking": {"run_name": "launched"}}
@@ -176,6 +181,7 @@ def test_a_script_runs_once_and_outlives_the_death_of_rank_zero(pair, store, tmp
         "the script runs",
         "Rank 0 of 2 ended by SIGKILL.",
         "FAILED RankDied: Rank 0 of 2 ended by SIGKILL.",
+        "143 KILLED",
         "2 ranks",
     ], done.stderr
     assert_same(weights(runs_of(uri, name)[-1].info.run_id, uri), weights(whole.run_id, uri))
