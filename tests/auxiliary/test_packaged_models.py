@@ -15,6 +15,7 @@ from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.reuse.loading import load_folder
 from robust_transfer.experiment.running.saving import store_model
+from robust_transfer.training.digest import digest
 from small import learn
 from transfer import on_rows
 
@@ -220,3 +221,9 @@ def test_logits_are_found_in_inference_mode_too(last):
     found = function(prepare(on_rows("multiclass", auxiliary=packaged)))
     with torch.inference_mode():
         torch.testing.assert_close(found(X), net(X))
+
+
+def test_an_exported_model_of_unknown_layers_has_a_digest_that_follows_its_weights():
+    first, again, other = (NETS["exported"]().module() for _ in range(3))
+    next(other.parameters()).data += 1
+    assert digest(first) == digest(again) != digest(other)

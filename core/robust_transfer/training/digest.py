@@ -51,6 +51,10 @@ def _parts(item: Any) -> list[Any]:
         return [item.type]
     if isinstance(item, LazyRows):  # not where they are stored, nor who reads them
         return [item.dtype, item.seed, item.outline]
+    if isinstance(item, torch.fx.GraphModule):  # an exported graph holds tensors without values
+        tensors = {name: part for name, part in vars(item).items() if isinstance(part, Tensor)}
+        layers = {name: part for name, part in item.named_children() if name != "_guards_fn"}
+        return [item.code, tensors, item._parameters, item._buffers, layers]
     if isinstance(item, nn.Module):  # the host sets the mode
         return [{name: part for name, part in vars(item).items() if name != "training"}]
     if isinstance(item, Mapping):
