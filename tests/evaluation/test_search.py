@@ -121,8 +121,8 @@ def test_many_classes_are_certified_a_few_rows_at_a_time():
             sizes.append(problem.specification.numel())
             return torch.full_like(problem.enough, -torch.inf)
 
-    model, x = torch.nn.Linear(4, 500), torch.eye(40, 4)
+    model, x = torch.nn.Linear(4, 100), torch.eye(250, 4)
     threat = {"name": "linf", "eps": 0.1}
-    y = torch.arange(40)
+    y = torch.arange(250) % 100
     evaluate(model, x, y, threat=threat, attacks=[], certifiers=[Measuring()], loss="cross_entropy")
-    assert sum(sizes) == 40 * 499 * 500 and max(sizes) <= 2**21
+    assert sum(sizes) == 250 * 99 * 100 and max(sizes) <= 2**21
