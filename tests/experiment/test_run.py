@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 import robust_transfer
 from robust_transfer import InputError
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.running.flow import stored_result
 from robust_transfer.tracking.store import Store
 from small import plugin_file, small
 
@@ -150,6 +151,14 @@ def test_collapse_and_a_winning_rival_are_warned_about(store):
     }
     result = robust_transfer.run(small(baselines={"longer": rival}), [store])
     assert any("The baseline 'longer' beats this run" in warning for warning in result.warnings)
+
+
+def test_a_baseline_that_is_no_better_than_a_constant_raises_no_warning_in_its_parent(store):
+    numb = {"algorithm": {"target": {"lam": 1e9}}, "head": {"free_bias": True}}
+    result = robust_transfer.run(small(baselines={"numb": numb}), [store])
+    own = stored_result(Store(uri_of(store)), result.baselines["numb"]["run_id"])
+    assert sum("constant predictor" in warning for warning in own.warnings) == 2
+    assert not [warning for warning in result.warnings if "'numb'" in warning]
 
 
 def test_bounds_become_curves_that_never_read_test_rows(store):

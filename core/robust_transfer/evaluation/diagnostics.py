@@ -7,6 +7,7 @@ from robust_transfer.contracts import HasAttackStages, Projectable
 from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject, outputs_of
 
+SAME_PREDICTION = "The model makes the same prediction for every row"
 _PROBED_ROWS = 64
 _COLLAPSED_SPREAD = 0.05  # of a logit over the rows: about a point of probability
 _FURTHER_STEPS = (0.2, 0.1, 0.1, 0.05, 0.05)  # as shares of the threat's radius
@@ -32,8 +33,8 @@ def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]
         )
     if _is_constant(subject, clean):
         found["constant_predictor"] = (
-            "The model makes the same prediction for every row, and a constant predictor's "
-            f"robustness is empty. {_cure_for_constant(subject, clean)}"
+            f"{SAME_PREDICTION}, and a constant predictor's robustness is empty. "
+            f"{_cure_for_constant(subject, clean)}"
         )
     # No attack can do more than break the rows that are neither broken nor certified.
     if certified.any() and not _many(~search.broken & ~certified):

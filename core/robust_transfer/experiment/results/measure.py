@@ -13,9 +13,12 @@ from robust_transfer.attacking import refusal
 from robust_transfer.contracts import AttackSetting, Fitted, FromScratch, Task
 from robust_transfer.evaluation import Plan, Report, assess
 from robust_transfer.evaluation.chunks import attacked_outputs
+from robust_transfer.evaluation.diagnostics import SAME_PREDICTION
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.nn import MultiTask, is_affine
 from robust_transfer.randomness import stream
+
+_CONSTANT_WINS = "A constant predictor does at least as well"
 
 
 def plan_of(job: Job) -> Plan:
@@ -143,10 +146,15 @@ def compare_with_baselines(
     )
     if ours is not None and constant is not None and constant <= ours:
         warnings.append(
-            f"A constant predictor does at least as well: its test {measure} is "
-            f"{constant:.4g} under any attack, against {ours:.4g}."
+            f"{_CONSTANT_WINS}: its test {measure} is {constant:.4g} under any attack, "
+            f"against {ours:.4g}."
         )
     return gains, warnings
+
+
+def worth_repeating(warning: str) -> bool:
+    """Whether a baseline's warning concerns its parent run. The table shows that it is weak."""
+    return not warning.startswith((_CONSTANT_WINS, SAME_PREDICTION))
 
 
 def _noise(measure: str, value: float, rows: int) -> float:

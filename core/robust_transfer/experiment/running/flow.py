@@ -12,7 +12,7 @@ from robust_transfer.config.convert import Converter
 from robust_transfer.errors import PluginError
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.prepare.streamed import after_reading
-from robust_transfer.experiment.results.measure import compare_with_baselines
+from robust_transfer.experiment.results.measure import compare_with_baselines, worth_repeating
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.running.lifecycle import end_after, ending
 from robust_transfer.experiment.running.progress import Progress
@@ -174,7 +174,7 @@ def _compared(job: Job, result: Result, done: Mapping[str, Result], failures: li
         f"The baseline {label!r}: {warning}"
         for label, other in done.items()
         for warning in other.warnings
-        if warning not in result.warnings
+        if warning not in result.warnings and worth_repeating(warning)
     ]
     gains, warnings = compare_with_baselines(
         job, result.metrics, {k: r.metrics for k, r in done.items()}
