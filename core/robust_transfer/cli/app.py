@@ -13,7 +13,7 @@ import typer
 
 from robust_transfer.cli import commands
 from robust_transfer.errors import InputError, PluginFilesNeeded
-from robust_transfer.tracking.location import redact
+from robust_transfer.tracking.location import WarningsOnStderr, redact
 
 
 def _version(wanted: bool) -> None:
@@ -46,13 +46,6 @@ def build() -> typer.Typer:
         else:
             app.command(module.name)(command)
     return app
-
-
-class WarningsOnStderr(logging.Handler):
-    """Looks stderr up for each message, since a progress bar replaces it while it is drawn."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"{record.levelname.lower()}: {redact(record.getMessage())}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -1,10 +1,12 @@
 """Where the store is. This file works without importing MLflow."""
 
 import hashlib
+import logging
 import os
 import re
 import shlex
 import sqlite3
+import sys
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +33,13 @@ def redact(text: str) -> str:
         if len(secret := os.environ[name]) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return re.sub(r"(?i)([?&;][\w-]*(?:password|token|secret|key|sig)\w*=)[^&\s]*", r"\1***", text)
+
+
+class WarningsOnStderr(logging.Handler):
+    """Looks stderr up for each message, since a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"{record.levelname.lower()}: {redact(record.getMessage())}", file=sys.stderr)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Watch:
         self.busy = threading.RLock()
         """The process is not ended while this is held."""
         self._lines: dict[int, socket.socket] = {}
-        self._endings: list[Callable[[BaseException], None]] = []
+        self._endings: list[Callable[[BaseException | None], None]] = []
         self._heard, self._left = threading.Event(), threading.Event()
 
     def start(self, address: str, meet: Callable[[str], list[str]]) -> None:

@@ -75,7 +75,7 @@ def run_on(
         done, failures = {}, []
         for name, other in job.baselines.items():
             earlier, status = nested.get(name, (None, None))
-            parent = tracked and tracked.id
+            parent = tracked.id if tracked else None
             theirs = Request(parent, name, earlier, {}, cache, for_baselines[name], request.begun)
             try:
                 done[name] = _baseline(world, other, store, progress, theirs, status == "FINISHED")

@@ -28,7 +28,7 @@ from robust_transfer.experiment.running.lifecycle import interruptible
 from robust_transfer.experiment.running.ranks import launch, watched
 from robust_transfer.files import write_atomically
 from robust_transfer.registry import discover
-from robust_transfer.tracking.location import redact
+from robust_transfer.tracking.location import WarningsOnStderr, redact
 from robust_transfer.training.distributed import World, pack, unpack
 from robust_transfer.training.signals import held_signals
 from robust_transfer.training.watch import RankDied
@@ -97,8 +97,6 @@ def _environment(rank: int, size: int) -> dict[str, str]:
 
 def rank() -> None:
     """The whole life of a rank."""
-    from robust_transfer.cli.app import WarningsOnStderr
-
     folder, parent, plugins = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
     place = launch()
     assert place

@@ -65,9 +65,9 @@ class Ramps:
             parts.append(np.stack([np.full(len(rise), index), start, end - start, rise, gentle]))
         column, *rest = torch.from_numpy(np.concatenate(parts, axis=1))
         start, width, rise, gentle = (part.to(x.dtype) for part in rest)
-        statistics = (torch.from_numpy(part).to(x.dtype) for part in (mean, deviation))
+        centre, spread = (torch.from_numpy(part).to(x.dtype) for part in (mean, deviation))
         movable = int((budgets[column.long()] > 0).sum())
-        return cls(*statistics, column.long(), start, width, rise, gentle, movable)
+        return cls(centre, spread, column.long(), start, width, rise, gentle, movable)
 
     def __len__(self) -> int:
         return len(self.column)
