@@ -234,3 +234,10 @@ def test_many_classes_are_bounded_a_few_rivals_at_a_time(linear, monkeypatch):
     monkeypatch.setattr(rivals, "MANY_CLASSES", 1000)
     whole = report(model, x=x, threat={"name": "linf", "eps": 0.1}, attacks=[])
     assert found.certified.tolist() == whole.certified.tolist() and found.certified.any()
+
+
+def test_the_exact_attack_breaks_every_row_that_a_corner_does_among_many_classes():
+    model, x, y, outputs = many_classes()
+    broken = (outputs.argmax(2) != y).any(0)
+    found = report(model, x=x, threat={"name": "linf", "eps": 0.1}, attacks=["exact_linear"])
+    assert broken.any() and found.broken.tolist() == broken.tolist()

@@ -14,7 +14,7 @@ _KEEPS_A_VALUE = ("STORE", "DELETE", "RETURN", "YIELD", "SEND", "FOR_ITER", "JUM
 
 def only_decides_to_raise(frame: FrameType | None) -> bool:
     """Whether the model's innermost code is in the test of `assert` or of `if ...: raise`."""
-    own = []
+    own: list[FrameType] = []
     while frame and frame.f_code is not Watcher.watch.__code__:
         own += [frame] if is_users(frame.f_code.co_filename) else []
         frame = frame.f_back
@@ -30,7 +30,7 @@ def _may_catch(frame: FrameType) -> bool:
 
 def _raises_or_goes_on(code: CodeType, start: int) -> bool:
     """Whether every path from `start` raises or reaches one same place, and keeps nothing."""
-    targets, previous = set(), ""
+    targets, previous = set[int](), ""
     steps = list(dis.get_instructions(code))
     start = max(step.offset for step in steps if step.offset <= start)
     for step in dropwhile(lambda step: step.offset < start, steps):
