@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from robust_transfer.config.layers import ConfigSource, read
-from robust_transfer.errors import InputError, require
+from robust_transfer.errors import InputError, Interrupted, require
 from robust_transfer.experiment.prepare import Job, prepare
 from robust_transfer.experiment.prepare.provenance import code_digest
 from robust_transfer.experiment.results.result import Result
@@ -173,6 +173,10 @@ def _on_new_ranks(job: Job, uri: str | None, progress: bool, request: Request) -
         except RankDied as death:  # it may be rank 0, which can no longer say so
             with suppress(OSError, InputError):
                 _mark_failed(_open(uri), [file.name for file in begun.iterdir()], death)
+            raise
+        except Interrupted:  # after a second Ctrl-C, rank 0 had no time to say so
+            with suppress(OSError, InputError):
+                _open(uri, create=False)  # which marks a dead run KILLED
             raise
     for callback, state in zip(request.callbacks, states, strict=True):
         vars(callback).update(unpack(state) if state else {})
