@@ -59,7 +59,7 @@ def usable(
     certifiers: Sequence[Certifier], subject: Subject, registry: Registry
 ) -> tuple[list[tuple[str, Prepared]], list[str]]:
     """The certifiers that apply, with `auto` expanded, and a warning for each that does not."""
-    applicable, chosen, warnings = Applicable(subject, registry), [], []
+    applicable, chosen, warnings = Applicable(subject.with_float64, registry), [], []
     for entry in certifiers:
         stages, refusals = applicable.stages(entry)
         chosen += stages
@@ -72,6 +72,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
 
     When a loss is asked for, the first one bounds every row, as does any that is cheap enough.
     """
+    subject = subject.with_float64
     scoring, y = subject.scoring, subject.task.y
     graph = next((c.graph for _, c in certifiers if c.graph is not None), None)
     exact, precision = (
@@ -196,6 +197,7 @@ def _exceeds(bounds: Tensor, actual: Tensor, outputs: Tensor) -> Tensor:
 @torch.no_grad()
 def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
     """Stop if an attacked input contradicts a certificate by more than rounding can explain."""
+    subject = subject.with_float64
     for rows, x, y in _batches(subject, proofs.lower.isfinite().any(dim=1)):
         point = adversarial[rows].to(x)
         with without_global_hooks():
@@ -208,7 +210,7 @@ def audit(subject: Subject, proofs: Proofs, adversarial: Tensor) -> None:
                 f"in the threat or in a certifier ({', '.join(proofs.names)}); nothing is reported."
             )
         if proofs.captured:
-            own, graph = outputs_of(subject.model, point), proofs.exact_model
+            own, graph = subject.own_outputs(point), proofs.exact_model
             limit = 2 * tolerance(graph, point, own, proofs.captured)
             limit += tie_width(subject.model, proofs.captured)
             true = subject.scoring.scores(run_graph(graph, point.double()).reshape(own.shape), y)

@@ -128,7 +128,7 @@ def observed_rounding(
     for rows, x, y in batches:
         for probe in range(1 + math.ceil(PROBES / len(clean))):
             point = subject.threat.sample(x if widened else x.double(), generator) if probe else x
-            own = outputs_of(subject.model, point.to(x)) if probe else clean[rows].to(x.device)
+            own = subject.own_outputs(point.to(x)) if probe else clean[rows].to(x.device)
             with without_global_hooks():
                 true = outputs_of(exact, point.double())
             gap = subject.scoring.scores(own.double(), y) - subject.scoring.scores(true, y)

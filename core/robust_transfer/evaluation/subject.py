@@ -1,16 +1,18 @@
 """A model with the rows that it is judged on, fed to it a batch at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from robust_transfer.adapter.calling import Adapted, weights_of
+from robust_transfer.adapter.modules import private_copy
 from robust_transfer.contracts import Scoring, Task, Threat
 from robust_transfer.errors import InputError
 from robust_transfer.nn import as_graph, is_affine
+from robust_transfer.nn.devices import has_float64
 
 
 def placement(model: nn.Module, x: Tensor) -> tuple[torch.device, torch.dtype]:
@@ -39,10 +41,28 @@ class Subject:
     threat: Threat
     scoring: Scoring
     batch_size: int
+    original: "Subject | None" = None
+    """The subject on its own device, if this is its copy on the CPU."""
 
     @cached_property
     def placement(self) -> tuple[torch.device, torch.dtype]:
         return placement(self.model, self.task.x)
+
+    @cached_property
+    def with_float64(self) -> "Subject":
+        """This subject, or a copy on the CPU if its device has no double precision."""
+        if has_float64(self.placement[0]):
+            return self
+        model = private_copy(self.model).cpu()
+        for module in model.modules():  # `cpu` moves only parameters and buffers
+            attributes = vars(module)
+            attributes |= {name: t.cpu() for name, t in attributes.items() if isinstance(t, Tensor)}
+        return replace(self, model=model, original=self)
+
+    def own_outputs(self, x: Tensor) -> Tensor:
+        """The outputs as the model really computes them, with its own device's rounding."""
+        subject = self.original or self
+        return outputs_of(subject.model, x.to(subject.placement[0])).to(x.device)
 
     @cached_property
     def is_linear(self) -> bool:
@@ -54,7 +74,10 @@ class Subject:
             ends, middle = outputs_of(self.model, x), outputs_of(self.model, (x + x.roll(1, 0)) / 2)
         # Most models bend between two rows, which saves tracing them.
         bend = (middle - (ends + ends.roll(1, 0)) / 2).abs().max()
-        return bool(bend <= 1e-4 * ends.abs().max()) and is_affine(as_graph(self.model, x))
+        if not bend <= 1e-4 * ends.abs().max():
+            return False
+        traced = self.with_float64
+        return is_affine(as_graph(traced.model, x.to(traced.placement[0])))
 
     def batches(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Row indices with their inputs and labels, on the model's device."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robust_transfer.contracts import Ball, Inputs, Tasks
 from robust_transfer.errors import require
+from robust_transfer.nn.devices import doubled
 from robust_transfer_plugins.threats import features, geometry
 
 
@@ -121,9 +122,9 @@ class NormBall:
         boxed = ((candidate >= lower - slack) & (candidate <= upper + slack)).flatten(1).all(dim=1)
         if self.norm == math.inf:
             return boxed
-        change = self._shrunk(((candidate - x).abs() - ulp).clamp_min(0), x).double()
+        change = doubled(self._shrunk(((candidate - x).abs() - ulp).clamp_min(0), x))
         length: Tensor = torch.linalg.vector_norm(change, self.norm, dim=1)
-        return boxed & (length <= self.eps * (1 + 1e-5))
+        return boxed & (length <= self.eps * (1 + 1e-5)).to(x.device)
 
     def sample(self, x: Tensor, generator: torch.Generator) -> Tensor:
         """Uniform in the ball, then clipped to the domain."""

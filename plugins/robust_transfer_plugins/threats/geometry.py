@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from robust_transfer.nn.devices import doubled
+
 
 def unit(vectors: Tensor) -> Tensor:
     """Scale to Euclidean length 1, even from 1e-20. A zero vector stays zero."""
@@ -57,7 +59,7 @@ def l1_project(size: Tensor, room: Tensor, radius: float) -> Tensor:
     As the shift falls from the largest size, the sum grows piecewise linearly: an entry joins in
     at its size, and stops at its size less its room.
     """
-    exact, room = size.double(), room.double().expand_as(size)
+    exact, room = doubled(size), doubled(room).expand_as(size)
     knots, order = torch.cat([exact, (exact - room).clamp_min(0)], dim=-1).sort(-1, descending=True)
     slopes = torch.where(order < size.shape[-1], 1.0, -1.0).double().cumsum(dim=-1)
     totals = (slopes[..., :-1] * -knots.diff(dim=-1)).cumsum(dim=-1)
@@ -65,12 +67,14 @@ def l1_project(size: Tensor, room: Tensor, radius: float) -> Tensor:
     last = (totals <= radius).sum(dim=-1, keepdim=True) - 1
     shift = knots.gather(-1, last) - (radius - totals.gather(-1, last)) / slopes.gather(-1, last)
     shift = shift.where(totals[..., -1:] > radius, 0.0)
-    return (exact - shift).clamp_min(0).minimum(room).to(size.dtype)
+    return (exact - shift).clamp_min(0).minimum(room).to(size.dtype).to(size.device)
 
 
 def l1_furthest(weights: Tensor, room: Tensor, radius: float) -> Tensor:
     """Spend the budget on the largest weights first, each up to its room."""
     order = weights.argsort(dim=-1, descending=True)
-    caps = room.expand_as(weights).gather(-1, order).clamp(max=radius).double()
+    caps = doubled(room.expand_as(weights).gather(-1, order).clamp(max=radius))
     sizes = (radius - (caps.cumsum(dim=-1) - caps)).clamp_min(0).minimum(caps).to(weights.dtype)
-    return torch.zeros_like(weights).scatter(-1, order, sizes).where(weights > 0, 0.0)
+    return (
+        torch.zeros_like(weights).scatter(-1, order, sizes.to(order.device)).where(weights > 0, 0.0)
+    )

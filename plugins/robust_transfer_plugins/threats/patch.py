@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from robust_transfer.contracts import Attack, AttackSetting, Tasks, Threat
 from robust_transfer.errors import require
+from robust_transfer.nn.devices import doubled
 from robust_transfer_plugins.attacks.patch import PatchSearch
 from robust_transfer_plugins.threats import features
 
@@ -69,12 +70,12 @@ class Patch:
         return under if x.ndim == 3 else under[:, None]
 
     def contains(self, x: Tensor, candidate: Tensor) -> Tensor:
-        changed = (candidate != x).double()
+        changed = doubled(candidate != x)
         covered = self.totals(changed).amax(dim=1) == changed.flatten(1).sum(dim=1)
         low, high = self.corners(x)
         ulp = torch.finfo(x.dtype).eps * candidate.abs()
         inside = (candidate >= low - ulp) & (candidate <= high + ulp)
-        return covered & inside.flatten(1).all(dim=1)
+        return covered.to(x.device) & inside.flatten(1).all(dim=1)
 
     def sample(self, x: Tensor, generator: torch.Generator) -> Tensor:
         places = torch.randint(self._places(x), (len(x),), generator=generator, device=x.device)

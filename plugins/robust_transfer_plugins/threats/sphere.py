@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from robust_transfer.nn.devices import doubled
 from robust_transfer_plugins.threats import features, geometry
 from robust_transfer_plugins.threats.balls import L2
 
@@ -22,9 +23,9 @@ class Sphere(L2):
 
     def contains(self, x: Tensor, candidate: Tensor) -> Tensor:
         ulp = torch.finfo(x.dtype).eps * (x.abs() + candidate.abs())
-        longest: Tensor = self._shrunk((candidate - x).abs() + ulp, x).double().norm(dim=1)
+        longest: Tensor = doubled(self._shrunk((candidate - x).abs() + ulp, x)).norm(dim=1)
         unmoved = (candidate == x).flatten(1).all(dim=1)
-        reaches = (longest >= self.eps * (1 - 1e-5)) | self._clipped(x, candidate, ulp)
+        reaches = (longest >= self.eps * (1 - 1e-5)).to(x.device) | self._clipped(x, candidate, ulp)
         return super().contains(x, candidate) & (unmoved | reaches)
 
     def project(self, x: Tensor, candidate: Tensor) -> Tensor:

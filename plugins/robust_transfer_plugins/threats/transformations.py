@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from robust_transfer.contracts import Attack, AttackSetting
 from robust_transfer.errors import require
+from robust_transfer.nn.devices import doubled
 from robust_transfer_plugins.attacks.enumerate import Enumerate
 from robust_transfer_plugins.threats import features
 
@@ -94,11 +95,11 @@ class Transformations:
             return x
         height, width = x.shape[-2:]
         cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-        images = x.double().reshape(1, -1, height, width) - self.fill
+        images = doubled(x).reshape(1, -1, height, width) - self.fill
         matrix = [[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]]
         grid = functional.affine_grid(images.new_tensor(matrix), [1, 1, height, width], False)
         turned = functional.grid_sample(images, grid, align_corners=False) + self.fill
-        return turned.reshape(x.shape).to(x.dtype)
+        return turned.reshape(x.shape).to(x.dtype).to(x.device)
 
 
 OFFERS = {"transformations": Transformations}
