@@ -5,7 +5,7 @@ PYTEST_FLAGS ?= -m "not slow"
 BENCHMARKS ?= quickstart tables heads reports omniglot hypothesis_transfer guarantees coverage autoattack pgd \
 	attack_memory certifiers data estimators kernel_memory many_classes kills jobs overhead random_start replicates studies startup
 
-.PHONY: demo ui test lint bench install
+.PHONY: demo ui test lint bench gpu-check install
 
 demo: install  ## train, attack and certify on the digits
 	$(BIN)/robust-transfer run quickstart
@@ -28,6 +28,9 @@ bench: .venv/peers  ## every figure in the docs; a missed target does not stop t
 	@status=0; for name in $(BENCHMARKS); do \
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; \
 	done; exit $$status
+
+gpu-check: install  ## the CUDA tests and three benchmarks, in under 8 minutes
+	@$(BIN)/python benchmarks/gpu.py
 
 install: .venv/installed
 

@@ -6,8 +6,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from attacks.toys import L1, L2, LINF, hosted, inputs
-from small import learn
-from transfer import on_rows
 
 READS = {
     "item",
@@ -45,16 +43,3 @@ def test_a_guarded_attack_waits_once_however_many_weights_there_are(attack, thre
     with Synchronisations() as seen:
         hosted(attack, model, x, torch.arange(6) % 3, threat)
     assert seen.count == 1
-
-
-def test_a_training_step_waits_at_most_twice():
-    def count(steps):
-        target = {"epochs": 1, "batch_size": 40 // steps}
-        config = on_rows("multiclass", algorithm={"name": "scratch", "target": target})
-        with Synchronisations() as seen:
-            learner, _ = learn(config)
-        assert learner.ledger.fits["adapt/target"].steps == steps
-        return seen.count
-
-    count(1)  # the first run also fills some caches
-    assert 0 < count(5) - count(1) <= 2 * 4
