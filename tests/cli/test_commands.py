@@ -3,9 +3,11 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from pkgutil import iter_modules
 
 import pytest
 
+from robust_transfer.cli import commands
 from small import command, plugin_file, small_file
 
 
@@ -19,6 +21,14 @@ def test_help_imports_no_heavy_library():
     assert done.returncode == 0 and "typer" in imported
     assert not imported & {"torch", "mlflow", "numpy", "pandas", "scipy"}
     assert all(name in done.stdout for name in ("run", "plugins", "configs", "ui"))
+
+
+def test_every_command_has_help_and_a_missing_argument_is_named(capsys):
+    for module in iter_modules(commands.__path__):
+        code, out, _ = command(capsys, module.name, "--help")
+        assert code == 0 and f"robust-transfer {module.name}" in out
+    code, _, error = command(capsys, "predict")
+    assert code == 2 and "Missing argument" in error
 
 
 def test_json_is_alone_on_stdout_even_if_a_plugin_prints(capsys, store):
