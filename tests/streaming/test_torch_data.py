@@ -8,7 +8,13 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from robust_transfer.contracts import Stage, Training
 from robust_transfer.errors import InputError
@@ -51,6 +57,30 @@ def test_workers_and_streaming_do_not_change_the_model():
     frozen, model = learn(noisy_config(Noisy(), stream=False))
     assert any("the same draw" in warning for warning in frozen.job.warnings)
     assert any(not value.equal(first[key]) for key, value in model.state_dict().items())
+
+
+class OneByOne(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (self.rows[row] for row in range(len(self.rows)))
+
+
+@pytest.mark.parametrize("given", [lambda rows: rows, OneByOne], ids=["held", "iterable"])
+def test_one_draw_of_random_transforms_hides_copies_too(given):
+    def caveats(rows):
+        return prepare(noisy_config(given(rows), stream=False)).tasks.caveats
+
+    assert RANDOM in caveats(Noisy())
+    assert not caveats(TensorDataset(X, Y))
+
+
+def test_comparing_streamed_inputs_with_a_number_is_refused():
+    x = prepare(noisy_config(TensorDataset(X, Y), stream=True)).tasks.train.x
+    for compare in (lambda: x == 0, lambda: x != 0.5):
+        with pytest.raises(InputError, match="are streamed"):
+            compare()
 
 
 def test_other_inputs_are_not_redrawn_from_the_dataset():

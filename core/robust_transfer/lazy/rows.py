@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -193,7 +194,15 @@ class LazyRows:
 
     __array__ = __neg__ = __abs__ = __pow__ = __matmul__ = __setitem__ = _operator
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _operator
-    __lt__ = __le__ = __gt__ = __ge__ = _operator
+    __lt__ = __le__ = __gt__ = __ge__ = __rtruediv__ = _operator
+
+    def __eq__(self, other: object) -> bool:
+        """`x == 0` asks about the values, so it must not quietly be False."""
+        if isinstance(other, Real | Tensor):
+            self._refuse()
+        return self is other
+
+    __hash__ = object.__hash__
 
 
 @dataclass(frozen=True, eq=False)

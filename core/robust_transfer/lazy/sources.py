@@ -1,6 +1,7 @@
 """Row sources for NumPy arrays, memory-mapped or not, and for torch Datasets."""
 
 import mmap
+import pickle
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,10 @@ _LABELS_AT_ONCE = 256
 TOKENS = (
     "Tokens cannot be changed by a small amount, so they cannot be attacked or certified. "
     "Give their embeddings as the inputs instead."
+)
+RANDOM = (
+    "Random transforms can hide copies of the test rows, so the rows could not be checked for "
+    "them, and no bound is marked as guaranteed. data.augment has no such limit."
 )
 
 
@@ -169,6 +174,12 @@ class DatasetRows:
                     varies[start:end] |= drew or not same
                 start = end
         return varies, repeats
+
+
+def generator_states() -> bytes:
+    """It changes whenever torch, `numpy.random` or `random` draws a number."""
+    states = (torch.get_rng_state().numpy(), np.random.get_state(), random.getstate())
+    return pickle.dumps(states)
 
 
 def _next_draws() -> tuple[float, ...]:

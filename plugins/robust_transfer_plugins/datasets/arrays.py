@@ -15,7 +15,7 @@ from robust_transfer.contracts import Inputs, Tasks
 from robust_transfer.contracts.data import LabelType
 from robust_transfer.errors import InputError, choices, require
 from robust_transfer.lazy import ArrayRows, RowSource
-from robust_transfer.lazy.sources import plain
+from robust_transfer.lazy.sources import RANDOM, plain
 from robust_transfer.lazy.workers import default_workers
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import Archive, read_array
@@ -110,7 +110,8 @@ class Arrays(Streamable, Labelled):
                 f"Each row of shape {raw.shape[1:]} was read as an image of shape {x.shape[1:]}. "
                 "If it is a series, set data.layout to as_is (layout: as_is)."
             )
-        return replace(built, label_type=label_type, advice=advice)
+        caveats = (*built.caveats, RANDOM) if data and data.drawn_once else built.caveats
+        return replace(built, label_type=label_type, advice=advice, caveats=caveats)
 
     @staticmethod
     def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:

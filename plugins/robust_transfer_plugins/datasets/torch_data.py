@@ -10,7 +10,7 @@ from robust_transfer.contracts import Task, Tasks
 from robust_transfer.errors import InputError
 from robust_transfer.lazy import DatasetRows, LazyRows
 from robust_transfer.lazy.loaders import dataset_behind, loaders_of
-from robust_transfer.lazy.sources import TOKENS
+from robust_transfer.lazy.sources import TOKENS, generator_states
 from robust_transfer_plugins.datasets.assembly import Splits
 from robust_transfer_plugins.datasets.names import Array
 
@@ -23,13 +23,17 @@ class TorchData:
     random: Array
     """For each row, whether it is drawn afresh at each read."""
     warnings: tuple[str, ...]
+    drawn_once: bool
+    """Whether the rows are one draw of random transforms that will not run again."""
 
     @classmethod
     def of(cls, given: Any, frozen: bool) -> "TorchData":
         """`frozen` says that only one draw of any random transforms will be used."""
         warnings: list[str] = []
         parts = loaders_of(given) if hasattr(given, "train_dataloader") else {"train": given}
+        before = generator_states()
         datasets = [dataset_behind(part, "data.dataset", warnings) for part in parts.values()]
+        drawn_once = generator_states() != before  # an IterableDataset has been read by now
         source = DatasetRows(datasets)
         x = source.first[0]
         if x.ndim == 1 and x.dtype in (np.int32, np.int64):
@@ -39,6 +43,7 @@ class TorchData:
             )
         random, repeats = source.randomness()
         if frozen and random.any():
+            drawn_once = True
             warnings.append(
                 "data.dataset has random transforms, but with data.stream=false every epoch sees "
                 "the same draw of them."
@@ -49,7 +54,7 @@ class TorchData:
                 "numpy.random and random are seeded. The run cannot be repeated or resumed."
             )
         split = np.repeat(list(parts), list(map(len, datasets))) if len(parts) > 1 else None
-        return cls(source, split, random, tuple(dict.fromkeys(warnings)))
+        return cls(source, split, random, tuple(dict.fromkeys(warnings)), drawn_once)
 
     def redrawing(self, tasks: Tasks, plan: Splits, seed: int) -> Tasks:
         """Tasks that are in memory, each told where fresh draws of its rows come from."""

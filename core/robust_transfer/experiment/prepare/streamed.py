@@ -11,12 +11,9 @@ from robust_transfer.experiment.prepare.checks import check_domain, every_task
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.screening import screen
 from robust_transfer.lazy import LazyRows
+from robust_transfer.lazy.sources import RANDOM
 
 UNCHECKED = "The rows are streamed, and have not been checked for copies of the test rows yet."
-RANDOM = (
-    "Random transforms can hide copies of the test rows, so the rows could not be checked for "
-    "them, and no bound is marked as guaranteed. data.augment has no such limit."
-)
 
 
 def streamed_rows(tasks: Tasks) -> list[LazyRows]:
