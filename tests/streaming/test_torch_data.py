@@ -131,3 +131,22 @@ def test_a_data_module_keeps_its_split():
     assert sorted(tasks.train.x.tolist()) == sorted(X[50:].tolist())
     assert sorted(tasks.test.x.tolist()) == sorted(X[:50].tolist())
     assert not tasks.caveats
+
+
+def test_hooks_and_samplers_that_are_not_used_are_named():
+    class Plain(pl.LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(TensorDataset(X, Y), 8, shuffle=True)
+
+    class Particular(Plain):
+        def train_dataloader(self):
+            half = torch.utils.data.SequentialSampler(range(100))
+            return DataLoader(TensorDataset(X, Y), 8, sampler=half)
+
+        def on_after_batch_transfer(self, batch, index):
+            return 2 * batch[0], batch[1]
+
+    plain, particular = (" ".join(prepare(noisy_config(m())).warnings) for m in (Plain, Particular))
+    assert "not used" not in plain
+    assert "on_after_batch_transfer is not used" in particular
+    assert "sampler yields 100 rows, but it is not used: all 200 rows" in particular

@@ -1,5 +1,6 @@
 """Finding the Datasets behind a torch DataLoader or a LightningDataModule."""
 
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,17 @@ _LOADERS = {"train": "train_dataloader", "validation": "val_dataloader", "test":
 _MOST_LISTED = 16 * 2**30
 
 
-def loaders_of(module: Any) -> dict[str, Any]:
-    """Lightning is not imported: its base class's loaders are known by their names."""
+def loaders_of(module: Any, warnings: list[str]) -> dict[str, Any]:
+    """The module's loaders by their use."""
     module.prepare_data()
+    warnings += [
+        f"The data module's {name} is not used: only its datasets are read."
+        for name in ("on_before_batch_transfer", "on_after_batch_transfer")
+        if _own_method(module, name)
+    ]
     loaders = {}
     for use, name in _LOADERS.items():
-        method = getattr(module, name, None)
-        if method is None or getattr(method, "__qualname__", "").startswith("DataHooks."):
+        if (method := _own_method(module, name)) is None:
             continue
         if use != "validation":
             module.setup("fit" if use == "train" else "test")
@@ -32,6 +37,12 @@ def loaders_of(module: Any) -> dict[str, Any]:
     return loaders
 
 
+def _own_method(module: Any, name: str) -> Any:
+    """Lightning is not imported: its base class's methods are known by their names."""
+    method = getattr(module, name, None)
+    return None if getattr(method, "__qualname__", "").startswith("DataHooks.") else method
+
+
 def dataset_behind(given: Any, what: str, warnings: list[str]) -> Any:
     """A Dataset that can be indexed. A loader's batch size, order and workers are not used."""
     if isinstance(given, DataLoader):
@@ -41,7 +52,14 @@ def dataset_behind(given: Any, what: str, warnings: list[str]) -> Any:
         # A sampler of some rows is how many programs divide one dataset between loaders.
         rows = getattr(sampler, "indices", sampler)
         chosen = isinstance(rows, list | tuple | range | np.ndarray | torch.Tensor)
-        given = Subset(given.dataset, sorted(map(int, rows))) if chosen else given.dataset
+        dataset: Any = given.dataset
+        sized = isinstance(sampler, Sized) and isinstance(dataset, Sized)
+        if not chosen and sized and len(sampler) != (count := len(dataset)):
+            warnings.append(
+                f"The DataLoader's sampler yields {len(sampler):,} rows, but it is not used: all "
+                f"{count:,} rows of its dataset are read. Choose rows with torch's Subset."
+            )
+        given = Subset(dataset, sorted(map(int, rows))) if chosen else dataset
     if isinstance(given, IterableDataset):
         warnings.append(
             f"{what} is an IterableDataset, so it is read once, into memory. Any random "

@@ -30,7 +30,8 @@ class TorchData:
     def of(cls, given: Any, frozen: bool) -> "TorchData":
         """`frozen` says that only one draw of any random transforms will be used."""
         warnings: list[str] = []
-        parts = loaders_of(given) if hasattr(given, "train_dataloader") else {"train": given}
+        is_module = hasattr(given, "train_dataloader")
+        parts = loaders_of(given, warnings) if is_module else {"train": given}
         before = generator_states()
         datasets = [dataset_behind(part, "data.dataset", warnings) for part in parts.values()]
         drawn_once = generator_states() != before  # an IterableDataset has been read by now
