@@ -172,7 +172,7 @@ class Predictor:
         return (centre + down).numpy(), (centre - up).numpy()
 
     def radius(self, x: Tensor) -> Array:
-        """An eps up to which each row is proved stable, within about 1% of the largest such.
+        """An eps up to which each row is proved stable, within about 4% of the largest such.
 
         A regression is stable while its output stays within the run's tolerance.
         """
@@ -183,8 +183,8 @@ class Predictor:
         )
         outputs = torch.from_numpy(self.outputs(x))
 
-        def certified(threat: Threat, rows: Tensor) -> Tensor:
-            proofs = self._prove(x[rows], outputs[rows], threat, tolerance)
+        def certified(threat: Threat, rows: Tensor, quick: bool) -> Tensor:
+            proofs = self._prove(x[rows], outputs[rows], threat, tolerance, quick)
             return proofs.certified if proofs else torch.zeros(len(rows), dtype=torch.bool)
 
         return certified_radii(self.threat, len(x), certified).numpy()
@@ -204,9 +204,17 @@ class Predictor:
         return logits.softmax(dim=1).numpy()
 
     def _prove(
-        self, x: Tensor, outputs: Tensor, threat: Threat, tolerance: float | None = None
+        self,
+        x: Tensor,
+        outputs: Tensor,
+        threat: Threat,
+        tolerance: float | None = None,
+        quick: bool = False,
     ) -> Proofs | None:
-        """Proofs that the predictions hold, or None if no certifier applies."""
+        """Proofs that the predictions hold, or None if no certifier applies.
+
+        `quick` uses only the first certifier, which under `auto` is the cheapest.
+        """
         y = torch.from_numpy(_indices(outputs.numpy())) if self.classes else outputs[:, 0]
         task = Task("new", x, y, self.classes)
         if isinstance(threat, ChecksInputs):
@@ -217,6 +225,7 @@ class Predictor:
             certifiers, warnings = usable(self._certifiers, subject, self.registry)
             for warning in warnings if threat is self.threat else ():
                 _log.warning("%s", warning)
+            certifiers = certifiers[:1] if quick else certifiers
             return prove(subject, certifiers, outputs) if certifiers else None
 
     @cached_property

@@ -10,14 +10,16 @@ from robust_transfer.errors import InputError, require
 
 STEPS_PER_DOUBLING = 64
 DOUBLINGS = 16
+QUICK_STEPS = 4  # between two sizes this many steps apart, a quick proof is all that is tried
 
 
 def certified_radii(
-    threat: Threat, rows: int, certified: Callable[[Threat, Tensor], Tensor]
+    threat: Threat, rows: int, certified: Callable[[Threat, Tensor, bool], Tensor]
 ) -> Tensor:
-    """For each row, a value of eps at which `certified(threat, row_indices)` held, or else 0.
+    """For each row, a value of eps at which `certified(threat, rows, quick)` held, or else 0.
 
     It bisects over sizes that lie about 1% apart, and rows at the same size are proved together.
+    Most sizes belong to the last two rounds, so those ask only for a `quick` proof.
     The first size is the threat's own, so a row reaches that radius exactly when it is stable.
     A threat without an `eps` has its radius as a multiple of its budget.
     """
@@ -39,7 +41,7 @@ def certified_radii(
         except InputError:  # more than the threat allows, such as an eps wider than its domain
             pending.append((group, low, middle))
             continue
-        proved = certified(scaled, group)
+        proved = certified(scaled, group, high - low <= QUICK_STEPS)
         radii[group[proved]] = scaled.eps if isinstance(scaled, HasEps) else factor
         pending += [(group[proved], middle, high), (group[~proved], low, middle)]
     return radii
