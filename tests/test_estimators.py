@@ -114,6 +114,12 @@ def test_a_mistake_is_named(settings, task, message):
         RobustTransferClassifier(**settings).fit(table.assign(clinic=clinic), score > 0, task)
 
 
+def test_labels_that_single_precision_would_blur_are_refused():
+    table, _, score = visits(60)
+    with pytest.raises(InputError, match=r"steps of 64\. Subtract a constant"):
+        RobustTransferRegressor().fit(table, 1e9 + score)
+
+
 @pytest.mark.slow
 def test_the_manuals_examples_run():
     manual = (Path(__file__).parents[1] / "docs" / "estimators.md").read_text(encoding="utf-8")

@@ -151,7 +151,7 @@ class RobustTransferClassifier(ClassifierMixin, _RobustTransfer):  # type: ignor
     algorithm : str or dict, default=None
         As in a config. None chooses one to suit the data.
     categorical : list of names or positions, default=()
-        Numeric columns that hold categories. Text columns always do.
+        Columns of numbers, or of digits such as `01`, that hold categories. Other text does too.
     config : dict, default=None
         Any other keys of a config, such as `auxiliary` or `loss`.
     plugins : list of paths, default=()

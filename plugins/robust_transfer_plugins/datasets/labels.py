@@ -58,5 +58,12 @@ class Labelled(Assembly):
                 np.abs(distinct).max() <= np.finfo(np.float32).max,
                 f"{what} has values too large for 32-bit floats.",
             )
+            centre = float(np.median(values))
+            step = float(np.spacing(np.float32(abs(centre))))
+            require(
+                step <= 0.05 * np.std(values, dtype=np.float64),
+                f"{what} varies too little for its size: near {centre:g}, 32-bit floats have "
+                f"steps of {step:g}. Subtract a constant such as {centre:.0f} from it first.",
+            )
             return values.astype(np.float64), note
         return labels if isinstance(labels, Names) else Names.of(values), note
