@@ -198,7 +198,8 @@ def test_count_and_order_are_kept_at_any_batch_size(key, batch_size):
     if key != "exact_linear":  # a hook makes a model count as nonlinear
         model.register_forward_pre_hook(lambda _, given: largest.append(len(given[0])))
     report = attacked(key, model, x, y, batch_size=batch_size)
-    assert max(largest, default=0) <= max(batch_size, 2)
+    # Checking that a row does not depend on its batch takes up to four rows.
+    assert max(largest, default=0) <= max(batch_size, 4)
     assert build("threat", ATTACKS[key][1]).contains(x, report.adversarial).all()
     assert torch.equal(report.wrong, torch.arange(rows) % 5 == 0)
     assert torch.equal(report.broken, predictions(model, report.adversarial) != y)

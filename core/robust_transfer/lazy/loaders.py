@@ -48,7 +48,7 @@ def dataset_behind(given: Any, what: str, warnings: list[str]) -> Any:
     if isinstance(given, DataLoader):
         if given.collate_fn not in (default_collate, default_convert):
             warnings.append("The DataLoader's collate_fn is not used: only its dataset is read.")
-        sampler = getattr(given.batch_sampler, "sampler", given.sampler)
+        sampler: Any = getattr(given.batch_sampler, "sampler", given.sampler)
         # A sampler of some rows is how many programs divide one dataset between loaders.
         rows = getattr(sampler, "indices", sampler)
         chosen = isinstance(rows, list | tuple | range | np.ndarray | torch.Tensor)
