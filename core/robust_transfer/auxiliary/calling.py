@@ -31,7 +31,7 @@ def callable_on(found: Found, x: Tensor, entry: AuxiliaryConfig, target: Task) -
         raise InputError(
             f"{found.name} {error} Set size, crop, channels or shape to give it what it expects."
         ) from error.__cause__
-    if target.classes and found.recipe is not None:
+    if target.classes and found.recipe is not None and found.returns == "auto":
         link, seen = find_link(module, x, entry.returns, batch_size)
         shorter = without_link(module, link, seen)
         # A factory builds the model with its last layer, so only known layers can do without it.

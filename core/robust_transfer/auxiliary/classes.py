@@ -45,14 +45,17 @@ def _groups(
     """For each of the target's classes, the model's classes that stand for it."""
     known = names or tuple(map(str, range(count)))
     if entry.outputs is not None:
+        # Where no name is a number, a number is a position.
+        numbers = () if any(map(str.isdecimal, known)) else map(str, range(count))
+        index_of = {own: int(own) for own in numbers} | {own: known.index(own) for own in known}
         for name in entry.outputs:
             require(name in wanted, f"outputs: no target class {name!r}. {choices(name, wanted)}")
         for name in wanted:
             require(entry.outputs.get(name), f"outputs gives nothing for the class {name!r}.")
             for own in entry.outputs[name]:
                 problem = f"outputs.{name}: the model has no class {own!r}."
-                require(own in known, f"{problem} {choices(own, known)}")
-        return [[known.index(own) for own in entry.outputs[name]] for name in wanted]
+                require(own in index_of, f"{problem} {choices(own, known)}")
+        return [[index_of[own] for own in entry.outputs[name]] for name in wanted]
     remedy = "Pair them with `outputs: {TARGET_CLASS: [MODEL_CLASS, ...], ...}`"
     if entry.match == "names" and names:
         for spell in (str, str.casefold):

@@ -22,6 +22,7 @@ from robust_transfer.nn.affine import linear_layer
 from robust_transfer.randomness import isolated
 
 _PROBED_ROWS = 8
+_LARGE_INPUT = 2**15  # values; a model of such images is slow, so it is tried on fewer
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,20 +95,23 @@ def _to_be_trained(entry: AuxiliaryConfig, tasks: Tasks, key: str) -> list[Auxil
 def _fitted_to_target(
     entry: AuxiliaryConfig, found: Found, tasks: Tasks, key: str
 ) -> tuple[Auxiliary, list[str]]:
-    inputs = input_layers(entry, found, tasks.described_inputs)
+    inputs, doubts = input_layers(entry, found, tasks)
     x = inputs(tasks.train.inputs(torch.linspace(0, len(tasks.train) - 1, _PROBED_ROWS).long()))
+    x = x[::4] if x[0].numel() > _LARGE_INPUT else x
     found = callable_on(found, x, entry, tasks.train)
     module, outputs = found.module, found.module(x.clone()).reshape(len(x), -1)
     body, last = divide(module, x, found.recipe)
     head, mismatch = None, None
     try:
+        if found.returns == "features":
+            raise Mismatch("it is a feature extractor, with no classes of its own.")
         matrix = output_map(entry, outputs.shape[1], found.classes, found.regression, tasks.train)
         bias = torch.zeros(outputs.shape[1]) if last.bias is None else last.bias
         head = linear_layer(matrix @ last.weight, matrix @ bias)
     except Mismatch as error:
         mismatch = f"{key} ({found.name}): {error}"
 
-    doubts = list(found.doubts)
+    doubts += found.doubts
     if head is not None and (guess := guessed_order(entry, found.classes, tasks.train)):
         doubts.append(guess)
     if entry.factory and entry.weights is None and entry.model is None:
@@ -118,6 +122,7 @@ def _fitted_to_target(
             "give `factory: module:callable` beside it.",
             "factory": "Loading the run's model will need its factory.",
             "timm": "Loading the run's model will need timm.",
+            "huggingface": "Loading the run's model will need transformers.",
         }[next(iter(found.recipe))]
         doubts.append(
             f"cannot be read as known layers ({', '.join(unknown)}), so the built-in certifiers "

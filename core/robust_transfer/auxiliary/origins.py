@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import nn
 
 from robust_transfer.adapter import private_copy
 from robust_transfer.adapter.modules import unwrapped
+from robust_transfer.auxiliary import huggingface
 from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.auxiliary.pipeline_columns import paired_columns
-from robust_transfer.auxiliary.recipes import build_timm, call_factory
+from robust_transfer.auxiliary.preprocessing import Processor
+from robust_transfer.auxiliary.recipes import build_timm, call_factory, timm_processor
 from robust_transfer.auxiliary.scikit_learn import Pipeline, as_layer
 from robust_transfer.auxiliary.weights import load_weights
 from robust_transfer.config.auxiliary import AuxiliaryConfig
@@ -41,6 +43,9 @@ class Found:
     seen: SeenRows | None = None
     doubts: Sequence[str] = ()
     """Warnings that complete "The model ..."."""
+    processor: Processor | None = None
+    """The publisher's preprocessing."""
+    returns: Literal["auto", "logits", "features"] = "auto"
 
 
 def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tasks: Tasks) -> Found:
@@ -66,8 +71,16 @@ def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tas
         preferred = {"channels": channels, "size": tuple(size)}
         preferred |= {key: tuple(settings[key]) for key in ("mean", "std")}
         return Found(
-            entry.timm, module, {"timm": entry.timm}, False, preferred=preferred, doubts=doubts
+            entry.timm,
+            module,
+            {"timm": entry.timm},
+            regression=False,
+            preferred=preferred,
+            doubts=doubts,
+            processor=timm_processor(module) if entry.resize == "publisher" else None,
         )
+    if entry.huggingface is not None:
+        return _hugging_face(entry.huggingface, entry.resize == "publisher", folders)
     if entry.factory is not None:
         module, recipe = call_factory(entry.factory, folders)
         if entry.weights:
@@ -83,6 +96,23 @@ def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tas
         name = type(live).__name__
         return Found(name, private_copy(live), {"live": name})
     return _scikit_learn(entry, tasks)
+
+
+def _hugging_face(name: str, preprocess: bool, folders: Sequence[Path]) -> Found:
+    places = (folder / Path(name).expanduser() for folder in (*folders, Path.cwd()))
+    place = next((str(place) for place in places if place.is_dir()), name)
+    module, recipe = huggingface.load(place)
+    config, classifies = recipe["huggingface"], recipe["output"] == "logits"
+    return Found(
+        name,
+        module,
+        recipe,
+        regression=None if len(config["id2label"]) == 1 else False,
+        classes=huggingface.class_names(config) if classifies else None,
+        preferred={"channels": config.get("num_channels", 3)},
+        processor=huggingface.processor_of(place) if preprocess else None,
+        returns="logits" if classifies else "features",
+    )
 
 
 def _scikit_learn(entry: AuxiliaryConfig, tasks: Tasks) -> Found:

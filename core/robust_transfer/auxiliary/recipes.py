@@ -1,4 +1,4 @@
-"""Building a module of unknown layers, from a factory or from timm.
+"""Building a module of unknown layers, from a factory, timm or Hugging Face.
 
 Recipes are read back from stored models. So a factory is called with no arguments and never comes
 from Python's own library, and timm is asked only for an architecture on its own list.
@@ -16,6 +16,8 @@ from torch import nn
 
 from robust_transfer.adapter import Adapted, Calling, private_copy
 from robust_transfer.adapter.modules import unwrapped
+from robust_transfer.auxiliary import huggingface
+from robust_transfer.auxiliary.preprocessing import Processor
 from robust_transfer.errors import InputError, choices, require
 
 _FACTORY = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*)")
@@ -84,10 +86,20 @@ def build_timm(name: str, *, pretrained: bool) -> nn.Module:
     return model
 
 
+def timm_processor(model: nn.Module) -> Processor:
+    """timm's own transform for evaluation."""
+    from timm import data  # optional, and slow to import
+
+    transform: Processor = data.create_transform(**data.resolve_model_data_config(model))
+    return transform
+
+
 def rebuild(recipe: Mapping[str, Any], folders: Sequence[Path] = ()) -> nn.Module:
     """The structure that a recipe describes. Its weights are loaded afterwards."""
     if "timm" in recipe:
         module = build_timm(str(recipe["timm"]), pretrained=False)
+    elif "huggingface" in recipe:
+        module = huggingface.build(recipe)
     elif "factory" in recipe:
         file = Path(recipe.get("file", {}).get("path", ""))
         if file.is_file() and _digest(file) == recipe["file"]["sha256"]:

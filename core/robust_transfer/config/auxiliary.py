@@ -20,6 +20,8 @@ class AuxiliaryConfig:
     """`module:callable`, which takes no arguments and returns an nn.Module."""
     timm: str | None = None
     """A name such as resnet18.a1_in1k."""
+    huggingface: str | None = None
+    """An image model's name, such as facebook/dinov2-small, or the folder that it was saved in."""
     weights: Path | None = None
     """A state dict or safetensors file for `factory`, or in place of timm's own weights."""
     model: Any = None
@@ -49,6 +51,8 @@ class AuxiliaryConfig:
     """What a classifier's outputs are. `auto` finds out by running it."""
     weights_key: str | None = None
     """Which set of weights to take from a file that holds several, such as `ema`."""
+    resize: Literal["publisher", "bilinear"] = "publisher"
+    """`bilinear` keeps the whole image, where a timm or Hugging Face model has its own crop."""
 
     @staticmethod
     def shorthand(value: Any) -> dict[str, Any]:
@@ -58,7 +62,7 @@ class AuxiliaryConfig:
         return {"model": value}
 
     def __post_init__(self) -> None:
-        keys = ("run", "factory", "timm", "model", "sources")
+        keys = ("run", "factory", "timm", "huggingface", "model", "sources")
         given = [key for key in keys if getattr(self, key) is not None]
         require(
             len(given) == 1 or given == ["factory", "model"],

@@ -18,8 +18,9 @@ from robust_transfer.nn.layers import Frozen, Opaque, Sum
 from robust_transfer.nn.tracing import trace
 from robust_transfer.randomness import isolated
 
-FORMAT = 2
-"""The newest that can be read. A model is stored in format 1 unless a part has an adapter."""
+FORMAT = 3
+"""The newest that can be read. A model is stored in the oldest format that can hold it."""
+_RECIPE_FORMATS = {"calling": 2, "huggingface": 3, "onnx": 3}
 Factory = Callable[[Mapping[str, Any]], nn.Module]
 """Builds a part from its recipe."""
 
@@ -31,8 +32,8 @@ def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -
     weights = {
         name: t.detach().cpu().contiguous().clone() for name, t in model.state_dict().items()
     }
-    adapted = any(isinstance(part, Opaque) and "calling" in part.recipe for part in model.modules())
-    number = 2 if adapted else 1
+    keys = (key for part in model.modules() if isinstance(part, Opaque) for key in part.recipe)
+    number = max((_RECIPE_FORMATS.get(key, 1) for key in keys), default=1)
     save_file(weights, folder / "weights.safetensors", metadata={"format": str(number)})
     document = {"format": number, **description, "graph": to_graph(model)}
     (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")

@@ -39,11 +39,14 @@ class Capture:
     """The coarsest type that it rounds its input to."""
 
 
-def capture(model: nn.Module, x: Tensor, batch_size: int | None = None) -> Capture:
+def capture(
+    model: nn.Module, x: Tensor, batch_size: int | None = None, needs_graph: bool = False
+) -> Capture:
     """Watch the model run on some of the rows `x`, in the mode that it is in.
 
     Raises Unconfirmed, with the cause, if its outputs may depend on anything but the row.
-    `batch_size` is for a model that takes only one.
+    `batch_size` is for a model that takes only one. With `needs_graph`, a model that has no graph
+    is not checked further, and so is not confirmed.
     """
     with ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.no_grad(), isolated(0, "capture")):
@@ -51,7 +54,7 @@ def capture(model: nn.Module, x: Tensor, batch_size: int | None = None) -> Captu
         if "torch._dynamo" in sys.modules:  # a compiled part would hide its operations
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         try:
-            return _confirmed(model, _batch(x, batch_size or ROWS), any_size=batch_size is None)
+            return _confirmed(model, _batch(x, batch_size or ROWS), batch_size is None, needs_graph)
         except Unconfirmed:
             raise
         except Exception as error:  # a forward is the user's code
@@ -59,7 +62,7 @@ def capture(model: nn.Module, x: Tensor, batch_size: int | None = None) -> Captu
             raise Unconfirmed(f"it fails when it is watched on a small batch ({reason})") from error
 
 
-def _confirmed(model: nn.Module, x: Tensor, any_size: bool) -> Capture:
+def _confirmed(model: nn.Module, x: Tensor, any_size: bool, needs_graph: bool) -> Capture:
     sizes = script_sizes(model)
     model(x.clone())  # a first call may import modules and fill caches
     first, second = Watcher(), Watcher()
@@ -79,6 +82,8 @@ def _confirmed(model: nn.Module, x: Tensor, any_size: bool) -> Capture:
         raise
     except UnknownLayer as problem:
         obstacle = str(problem)
+        if needs_graph:
+            return Capture(None, obstacle)
     precision, input_precision = (
         max(types, key=lambda dtype: torch.finfo(dtype).eps)
         for types in (reader.precisions, reader.input_precisions)
@@ -212,7 +217,7 @@ def trace(model: nn.Module, x: Tensor | None = None, rows: int | None = None) ->
         with suppress(NotImplementedError):  # an exported module's mode is fixed
             model.eval()
         first, *others = _guessed_inputs(model) if x is None else [x]
-        found = capture(model, first, rows)
+        found = capture(model, first, rows, needs_graph=True)
         if found.graph is None or unknown_layers(found.graph):
             raise UnknownLayer(found.obstacle or _LOG_SOFTMAX)
         _share_weights(found.graph.to(torch.promote_types(first.dtype, torch.float32)), model)
