@@ -1,6 +1,6 @@
 """scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak, 1998), as two-way splits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import torch
@@ -60,12 +60,16 @@ class Digits:
             y = torch.isin(digit[rows], torch.tensor(sorted(group))).long()
             return Task(f"{names[1]}-vs-{names[0]}", inputs, y, tuple(names))
 
+        def target_task(rows: torch.Tensor) -> Task:
+            sides = (", ".join(map(str, sorted(s))) for s in (target, set(range(10)) - target))
+            return replace(task(target, x[rows], rows), name=f"digits {' against '.join(sides)}")
+
         pool = x[shared]
         return Tasks(
             sources=tuple(task(group, pool, shared) for group in others[: self.sources]),
-            train=task(target, x[train], train),
-            test=task(target, x[test], test),
-            validation=task(target, x[validation], validation) if len(validation) else None,
+            train=target_task(train),
+            test=target_task(test),
+            validation=target_task(validation) if len(validation) else None,
             inputs=Inputs((1, 8, 8), encoding={"layout": "channels_last", "bytes": True}),
         )
 
