@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from robust_transfer import tracebacks
+
 
 class InputError(ValueError):
     """A mistake in a config, a file or an argument. The command line prints it and exits 2."""
@@ -36,12 +38,15 @@ def cause_of(error: BaseException) -> str:
     """What a plugin did wrong. For a bug, where in the plugin's own code it arose."""
     if isinstance(error, PluginError):
         return str(error)
+    if tracebacks.wanted():
+        return tracebacks.in_full(error).rstrip()
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error}"
     frames = traceback.extract_tb(error.__traceback__)
     ours = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-    theirs = [frame for frame in frames if not frame.filename.startswith((*ours, "<"))]
-    place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
+    theirs = [(f.filename, f.lineno) for f in frames if not f.filename.startswith((*ours, "<"))]
+    last = tracebacks.place_of(error) or (theirs[-1] if theirs else None)
+    place = f" ({Path(last[0]).name}, line {last[1]})" if last else ""
     return f"{type(error).__name__}: {error}{place}"
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pluggy
 
-from robust_transfer import hooks
+from robust_transfer import hooks, tracebacks
 from robust_transfer.contracts import PROTOCOLS, FittableAttack
 from robust_transfer.errors import InputError, PluginError, cause_of, choices
 from robust_transfer.nn import rules
@@ -73,6 +73,7 @@ class Registry:
         self.owners.append(owner)
         for entry in entries:
             self.entries.append(entry)
+            tracebacks.watch_class(entry.cls, entry.kind, entry.name)
             same = [e for e in self.entries if (e.kind, e.name) == (entry.kind, entry.name)]
             if len(same) > 1:
                 self.problems.append(_clash(same))
@@ -84,6 +85,8 @@ def discover(files: Iterable[str | Path] = ()) -> Registry:
     for point in metadata.entry_points(group=hooks.PROJECT):
         package = point.dist
         owner = Owner(package.name, package.version) if package else Owner(point.name, "unknown")
+        if owner.name != "robust-transfer":  # a bug of our own should show its traceback
+            tracebacks.watch_module(point.module, owner.name)
         registry.add(owner, point.load)
     for path in dict.fromkeys(Path(file).expanduser().resolve() for file in files):
         try:
@@ -100,6 +103,7 @@ def _execute(owner: Owner, source: bytes) -> ModuleType:
     module = ModuleType(f"robust_transfer_plugin_{owner.version[:16]}")
     module.__file__ = str(owner.path)
     sys.modules[module.__name__] = module  # dataclasses and type hints look their module up
+    tracebacks.watch_module(module.__name__, owner.name)
     exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     return module
 

@@ -17,6 +17,7 @@ from robust_transfer.contracts import (
     RunOutline,
     Unavailable,
 )
+from robust_transfer.errors import cause_of
 from robust_transfer.registry import Registry
 from robust_transfer.theory.conditions import ConditionViolated
 
@@ -87,7 +88,7 @@ def evaluate_bounds(
             record = _blank(name, f"violated condition: {error.condition}")
             records.append(record | {"conditions": {error.condition: "violated"}})
         except Exception as error:
-            warnings.append(f"The bound {name!r} failed, and logs no number: {error!r}")
+            warnings.append(f"The bound {name!r} failed, and logs no number: {cause_of(error)}")
             records.append(_blank(name, repr(error)))
     return records, [*quantities.failures, *warnings]
 

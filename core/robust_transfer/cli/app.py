@@ -3,7 +3,6 @@
 import logging
 import shlex
 import sys
-import traceback
 from collections.abc import Sequence
 from importlib import import_module, metadata
 from pkgutil import iter_modules
@@ -11,6 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from robust_transfer import tracebacks
 from robust_transfer.cli import commands
 from robust_transfer.errors import InputError, PluginFilesNeeded
 from robust_transfer.tracking.location import WarningsOnStderr, redact
@@ -48,6 +48,20 @@ def build() -> typer.Typer:
     return app
 
 
+def _explained(error: Exception) -> str:
+    if not tracebacks.wanted():
+        if not isinstance(error, InputError) and (fault := tracebacks.plugin_fault(error)):
+            return f"error: {fault}\n{tracebacks.HINT}"
+        if isinstance(error, InputError | FloatingPointError | OSError):
+            return f"error: {error}"
+        if names := ", ".join(tracebacks.suspects()):
+            return (
+                f"{tracebacks.in_full(error)}\nA plugin of {names} may have returned a wrong "
+                "value. `robust-transfer plugins check [FILE]` tests that."
+            )
+    return tracebacks.in_full(error).rstrip()
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log, handler = logging.getLogger("robust_transfer"), WarningsOnStderr(logging.WARNING)
     log.addHandler(handler)
@@ -59,15 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         message = f"{error.problem} To run the copy that the run kept:\n  {again}"
         print(f"error: {redact(message)}", file=sys.stderr)
         sys.exit(2)
-    except InputError as error:
-        print(f"error: {redact(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except (FloatingPointError, OSError) as error:
-        print(f"error: {redact(str(error))}", file=sys.stderr)
-        sys.exit(1)
-    except Exception:
-        print(redact(traceback.format_exc()), file=sys.stderr, end="")
-        sys.exit(1)
+    except Exception as error:
+        print(redact(_explained(error)), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
         log.removeHandler(handler)
     sys.exit(0)

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 import torch.distributed as dist
 
 from robust_transfer.errors import InputError, Interrupted
+from robust_transfer.tracebacks import plugin_fault
 
 GRACE_SECONDS = 2.0
 """How long the main thread has to notice a failure before the process is ended without it."""
@@ -108,8 +109,9 @@ class Watch:
     def _words(self, error: BaseException | None) -> object:
         if error is None or isinstance(error, Interrupted):
             return error and error.signal_number
-        prefix = f"Rank {self.rank} of {self.size} failed: {type(error).__name__}: "
-        message = str(error) if error is self.cause else f"{prefix}{error}"
+        what = plugin_fault(error) or f"{type(error).__name__}: {error}"
+        prefix = f"Rank {self.rank} of {self.size} failed: "
+        message = str(error) if error is self.cause else prefix + what
         return [isinstance(error, InputError), message]
 
     def _listen(self) -> None:

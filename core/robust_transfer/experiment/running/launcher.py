@@ -23,6 +23,7 @@ import torch
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
+from robust_transfer import tracebacks
 from robust_transfer.errors import InputError, Interrupted
 from robust_transfer.experiment.running.lifecycle import interruptible
 from robust_transfer.experiment.running.ranks import launch, watched
@@ -139,16 +140,18 @@ def _showing_bugs(world: World) -> Iterator[None]:
         yield
     except Exception as error:
         cause = world.peers.watch.explain(error) if world.peers else error
-        if world.rank and not isinstance(cause, _EXPECTED):
+        explained = isinstance(cause, _EXPECTED) or tracebacks.plugin_fault(cause)
+        if world.rank and (tracebacks.wanted() or not explained):
             print(redact(traceback.format_exc()), file=sys.stderr, end="")
         raise
 
 
 def _packed_error(error: BaseException) -> bytes:
     """The error itself where it can travel, with the traceback of an unexpected one as a note."""
-    if not isinstance(error, _EXPECTED):
-        error.add_note("On rank 0:\n" + "".join(traceback.format_exception(error)))
+    fault = tracebacks.plugin_fault(error)
+    if tracebacks.wanted() or not isinstance(error, _EXPECTED):
+        error.add_note(f"On rank 0:\n{tracebacks.in_full(error)}")
     with suppress(Exception):
         if isinstance(unpack(packed := pack(error)), type(error)):
             return packed
-    return pack(ChildProcessError(f"{type(error).__name__}: {error}"))
+    return pack(ChildProcessError(fault or f"{type(error).__name__}: {error}"))

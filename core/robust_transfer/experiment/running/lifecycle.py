@@ -1,12 +1,14 @@
 """Keeping a run's status true, however the run ends."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from signal import SIGINT
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from robust_transfer.errors import Interrupted
+from robust_transfer.tracebacks import in_full
+from robust_transfer.tracking.location import redact
 from robust_transfer.training.signals import on_stop_signals
 
 if TYPE_CHECKING:
@@ -53,4 +55,7 @@ def end_after(run: "TrackedRun", error: BaseException | None) -> None:
         run.end("KILLED")
     else:
         run.set_tags({"error": f"{type(error).__name__}: {error}"})
+        with suppress(OSError):  # a full disk may be why it failed
+            text = redact(in_full(error))
+            (run.artifacts / "traceback.txt").write_text(text, "utf-8", "backslashreplace")
         run.end("FAILED")

@@ -1,12 +1,12 @@
 """Running one point as a nested run: from the start, from its checkpoints, or not at all."""
 
 import logging
-import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
+from robust_transfer import tracebacks
 from robust_transfer.config.layers import Layer
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment import Result
@@ -56,9 +56,10 @@ def run_point(point: Point, parent: str, uri: str | None) -> Outcome:
             )
     except Exception as error:
         expected = isinstance(error, InputError | OSError | FloatingPointError)
-        if not expected:
-            _log.warning("%s failed:\n%s", point.name, redact(traceback.format_exc()))
-        return Outcome(point, error=redact(str(error) if expected else repr(error)))
+        fault = None if isinstance(error, InputError) else tracebacks.plugin_fault(error)
+        if tracebacks.wanted() or not (expected or fault):
+            _log.warning("%s failed:\n%s", point.name, redact(tracebacks.in_full(error)))
+        return Outcome(point, error=redact(fault or (str(error) if expected else repr(error))))
 
 
 def _latest_run(store: Store, point: Point, parent: str) -> tuple[str | None, str | None]:
