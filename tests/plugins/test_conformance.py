@@ -15,7 +15,7 @@ from small import command, plugin_file
 REGISTRY = discover()
 # These depend on the user's files, or on an extra.
 MAY_SKIP = {"dataset"}
-MAY_SKIP_BY_NAME = {"foolbox", "pretrained"}
+MAY_SKIP_BY_NAME = {"autoattack", "foolbox", "pretrained"}
 
 
 @pytest.mark.parametrize("entry", to_check(REGISTRY), ids=lambda e: f"{e.kind}-{e.name}")

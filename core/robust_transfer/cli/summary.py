@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from robust_transfer.cli.attack_tables import print_attack_ranking, print_ranking_over_models
 from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.experiment import Result
 from robust_transfer.tracking.location import how_to_see
@@ -38,6 +39,8 @@ def print_result(result: Result) -> None:
         "Lower is better. Attacked: at the worst inputs found. Certified: a proof shows that no "
         "attack can do worse on these rows.\n"
     )
+    if details.get("attack_ranking") and details["attack_names"] != ["auto"]:
+        print_attack_ranking(console, details["attack_ranking"])
     if "auto" not in (attacks := details["attack_names"]):
         console.print(
             f"The attacks were: {', '.join(attacks) or 'none'}. The default, `auto`, may find many "
@@ -55,6 +58,15 @@ def print_result(result: Result) -> None:
     print_bounds(console, result.bounds)
     where = how_to_see(details["link"], details.get("store"))
     console.print(f"Run {result.run_id}. {where}", soft_wrap=True)
+
+
+def print_results(results: Sequence[Result]) -> None:
+    """Several models under the same attacks."""
+    console, last = Console(markup=False, highlight=False, emoji=False), results[-1].details
+    console.print()
+    print_ranking_over_models(console, results)
+    console.print(f"Runs {', '.join(result.run_id[:8] for result in results)}.", end=" ")
+    console.print(how_to_see(last["link"], last.get("store")), soft_wrap=True)
 
 
 def _blank_table(title: str, *extra: str, levels: Sequence[str] = _LEVELS) -> Table:

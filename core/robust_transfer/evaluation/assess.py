@@ -1,5 +1,6 @@
 """One evaluation: clean outputs, then certificates, then attacks, each checking the other."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from robust_transfer.evaluation.chunks import assess_in_chunks
 from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.evaluation.diagnostics import diagnose, is_random
 from robust_transfer.evaluation.proofs import audit, prove, usable
-from robust_transfer.evaluation.report import CurvePoint, Report
+from robust_transfer.evaluation.report import CurvePoint, Report, Standing
 from robust_transfer.evaluation.search import Search
 from robust_transfer.evaluation.subject import Subject
 from robust_transfer.randomness import isolated
@@ -93,17 +94,11 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     proofs = prove(subject, certifiers, clean) if certifiers else None
     certified = proofs.certified if proofs else torch.zeros(len(clean), dtype=torch.bool)
 
-    search = Search(subject, clean, plan.registry, plan.seed, random, plan.train)
+    worst = scoring.worst_losses(proofs.lower) if proofs else None
+    search, standings = _attack(subject, plan, clean, random, certified, worst, known)
     losses = {}
     if scoring.loss is not None:
-        losses["clean"] = search.loss.clone()
-    if known is not None:
-        search.adopt(known)
-    worst = scoring.worst_losses(proofs.lower) if proofs else None
-    if scoring.loss is not None:
-        search.raise_losses(plan.attacks, worst)
-    if scoring.has_errors and plan.seek_errors:
-        search.find_errors(plan.attacks, certified)
+        losses["clean"] = scoring.losses(clean, subject.task.y)
     if scoring.loss is not None and plan.attacks:
         losses["attacked"] = search.loss
 
@@ -137,4 +132,39 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
         diagnostics=tuple(diagnostics),
         loss_attacks=tuple(search.loss_records),
         certified_margins=scoring.worst_margin(proofs.safe) if proofs else None,
+        standings=tuple(standings),
     )
+
+
+def _attack(
+    subject: Subject,
+    plan: Plan,
+    clean: Tensor,
+    random: bool,
+    certified: Tensor,
+    certified_losses: Tensor | None,
+    known: Tensor | None,
+) -> tuple[Search, list[Standing]]:
+    """Each listed attack searches alone, so that they can be ranked. Returns their worst case."""
+
+    def start() -> Search:
+        search = Search(subject, clean, plan.registry, plan.seed, random, plan.train)
+        if known is not None:
+            search.adopt(known)
+        return search
+
+    joint, standings, seen = None, [], Counter[str]()
+    for attack in plan.attacks:
+        search, name = start(), plan.registry.name_of(attack)
+        search.repeat = seen[name]
+        seen[name] += 1
+        if subject.scoring.loss is not None:
+            search.raise_losses(attack, certified_losses)
+        if subject.scoring.has_errors and plan.seek_errors:
+            search.find_errors(attack, certified)
+        standings.append(search.standing(f"{name}.{seen[name]}" if search.repeat else name))
+        if joint is None:
+            joint = search
+        else:
+            joint.absorb(search)
+    return joint or start(), standings

@@ -21,6 +21,18 @@ class AttackRecord:
     seconds: float
 
 
+@dataclass(frozen=True, eq=False)
+class Standing:
+    """What one of the listed attacks achieved alone, over all its stages and both searches."""
+
+    name: str
+    """A repeated name gets a number, as in `pgd.2`."""
+    damage: Tensor = field(repr=False)
+    """Whether each row is wrong under this attack. For regression with no tolerance, its loss."""
+    passes: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class CurvePoint:
     """The errors under the same threat at another size."""
@@ -68,6 +80,8 @@ class Report:
     """The rows that `adversarial` holds, if it is only a sample. None: it holds every row."""
     attacked_outputs: Tensor | None = field(default=None, repr=False)
     """(rows, 1) at the worst inputs, if those are not all kept and the model has one output."""
+    standings: tuple[Standing, ...] = ()
+    """One for each listed attack. None of them was told what another found."""
 
     @property
     def kept_rows(self) -> Tensor:

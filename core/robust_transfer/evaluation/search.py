@@ -1,7 +1,6 @@
 """Running attacks over a data set, and keeping the worst input found for each row."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -18,7 +17,7 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.contracts.data import sampled
 from robust_transfer.errors import InputError
-from robust_transfer.evaluation.report import AttackRecord
+from robust_transfer.evaluation.report import AttackRecord, Standing
 from robust_transfer.evaluation.subject import Subject, outputs_of
 from robust_transfer.randomness import stream
 from robust_transfer.registry import Registry
@@ -72,10 +71,33 @@ class Search:
         self.records: list[AttackRecord] = []
         self.loss_records: list[AttackRecord] = []
         self.warnings: list[str] = []
+        self.repeat = 0
+        """How many attacks of the same name ran before. Each gets other random numbers."""
 
     @property
     def broken(self) -> Tensor:
         return self.subject.scoring.wrong(self.margin)
+
+    def absorb(self, other: "Search") -> None:
+        """Take the worse of the two searches' findings on each row, and the other's records."""
+        worse = other.margin < self.margin
+        self.adversarial[worse] = other.adversarial[worse]
+        self.margin, self.loss = self.margin.minimum(other.margin), self.loss.maximum(other.loss)
+        self.with_gradients |= other.with_gradients
+        self.without_gradients |= other.without_gradients
+        self.records += other.records
+        self.loss_records += other.loss_records
+        self.warnings += other.warnings
+
+    def standing(self, name: str) -> Standing:
+        """What this search has found and cost so far."""
+        records = [*self.loss_records, *self.records]
+        return Standing(
+            name,
+            (self.broken if self.subject.scoring.has_errors else self.loss).clone(),
+            sum(record.forward_passes for record in records),
+            sum(record.seconds for record in records),
+        )
 
     def adopt(self, points: Tensor) -> None:
         """Start from inputs found earlier, wherever this threat allows them."""
@@ -85,13 +107,13 @@ class Search:
             point[refused] = x[refused]
             self._judge(rows, x, point, y)
 
-    def raise_losses(self, attacks: Sequence[Attack], ceiling: Tensor | None = None) -> None:
+    def raise_losses(self, attack: Attack, ceiling: Tensor | None = None) -> None:
         """Maximise the loss on every row.
 
         `ceiling` is the rows' certified loss. The later stages of a cascade leave a batch that is
         within 0.5% of it, and any row that is within 0.1%.
         """
-        turns = self._turns(attacks, seeks_errors=False)
+        turns = self._turns(attack, seeks_errors=False)
         for rows, x, y in self.subject.batches(torch.arange(len(self.margin))):
             highest = x.clone()
             for turn in turns:
@@ -106,16 +128,15 @@ class Search:
                 highest[chosen[higher]] = found[higher]
         self.loss_records += [turn.record() for turn in turns]
 
-    def find_errors(self, attacks: Sequence[Attack], certified: Tensor) -> None:
+    def find_errors(self, attack: Attack, certified: Tensor) -> None:
         """Minimise the margin, which no scaling of the outputs can flatten.
 
-        An attack named in the config sees every row, so that attacks can be ranked. The stages of
-        a cascade see only undecided rows.
+        A plain attack sees every row. The stages of a cascade see only undecided rows.
         """
         scoring = replace(self.subject.scoring, loss=None)
         audited = torch.zeros_like(certified)
         audited[self.margin.where(certified, torch.inf).argsort()[:AUDITED_ROWS]] = True
-        for turn in self._turns(attacks, seeks_errors=True):
+        for turn in self._turns(attack, seeks_errors=True):
             wanted = torch.ones_like(certified)
             if turn.in_cascade:
                 wanted = ~self.broken & (~certified | audited)
@@ -124,20 +145,18 @@ class Search:
                 self._attack(turn, scoring, rows, x, y, self.adversarial[rows].to(x))
             self.records.append(turn.record())
 
-    def _turns(self, attacks: Sequence[Attack], seeks_errors: bool) -> list[_Turn]:
+    def _turns(self, listed: Attack, seeks_errors: bool) -> list[_Turn]:
         subject, turns = self.subject, list[_Turn]()
-        linear = bool(attacks) and not self.random and subject.is_linear
+        linear, staged = not self.random and subject.is_linear, isinstance(listed, StagedAttack)
         setting = AttackSetting(
             subject.threat, subject.scoring.kind, linear, seeks_errors, self.random
         )
-        for entry in attacks:
-            staged = isinstance(entry, StagedAttack)
-            for attack in entry.stages(setting) if isinstance(entry, StagedAttack) else [entry]:
-                name = self.registry.name_of(attack)
-                self.warnings += check_attack(attack, name, setting)
-                turn = _Turn(attack, name, len(turns), staged and not linear)
-                turn.attack = self._fit(turn)
-                turns.append(turn)
+        for attack in listed.stages(setting) if isinstance(listed, StagedAttack) else [listed]:
+            name = self.registry.name_of(attack)
+            self.warnings += check_attack(attack, name, setting)
+            turn = _Turn(attack, name, len(turns) + self.repeat, staged and not linear)
+            turn.attack = self._fit(turn)
+            turns.append(turn)
         return turns
 
     def _fit(self, turn: _Turn) -> Attack:

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robust_transfer import AttackProblem, InputError
 from robust_transfer.contracts import AttackSetting, Threat, WholeBall
 from robust_transfer.errors import choices, require
+from robust_transfer_plugins.attacks.logits import Logits
 from robust_transfer_plugins.attacks.region import norm_of
 from robust_transfer_plugins.threats.features import domain_box
 
@@ -49,7 +49,7 @@ class Foolbox:
         low, high = domain_box(threat.domain, x)
         low, high = low.where(low.isfinite(), x - radius), high.where(high.isfinite(), x + radius)
         bounds = float(low.minimum(x).min()), float(high.maximum(x).max())
-        model = foolbox.PyTorchModel(_Logits(problem).eval(), bounds, device=x.device)
+        model = foolbox.PyTorchModel(Logits(problem).eval(), bounds, device=x.device)
         fixed = isinstance(attack, foolbox.attacks.base.FixedEpsilonAttack)
         budget = {"epsilon" if fixed else "early_stop": radius}
         try:
@@ -91,23 +91,6 @@ class Foolbox:
             f"{type(attack).__name__} works in the l{own:g} norm, but the threat in l{norm:g}",
         )
         return attack
-
-
-class _Logits(nn.Module):
-    """The problem as Foolbox expects a model: a logit for each class, on a batch of any size."""
-
-    def __init__(self, problem: AttackProblem) -> None:
-        super().__init__()
-        self.problem = problem
-
-    def forward(self, x: Tensor) -> Tensor:
-        problem = self.problem
-        if len(x) != len(problem.x):
-            problem = problem.select(torch.arange(len(x), device=x.device) % len(problem.x))
-        outputs = problem.outputs(x)
-        if x.requires_grad and not outputs.requires_grad:  # Foolbox needs a gradient, if only zero
-            outputs = outputs + 0 * x.sum()
-        return torch.cat([-outputs, outputs], dim=1) / 2 if outputs.shape[1] == 1 else outputs
 
 
 OFFERS = {"foolbox": Foolbox}

@@ -7,24 +7,36 @@ from typing import Annotated
 
 import typer
 
-from robust_transfer.cli.options import Json, Overrides, Plugins, TrackingUri
+from robust_transfer.cli.options import Json, Plugins, TrackingUri
 
 
 def command(
     run_id: Annotated[str, typer.Argument(help="The run whose model is evaluated.")],
-    overrides: Overrides = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN_ID]... [KEY=VALUE]...",
+            help="More runs to rank the attacks over, and changes such as threat.eps=8/255.",
+        ),
+    ] = None,
     plugin: Plugins = None,
     as_json: Json = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Evaluate a saved model under another threat or other attacks, as a linked run."""
-    settings = list(overrides or ())
+    """Evaluate saved models under another threat or other attacks, each as a linked run."""
+    runs = [run_id, *(word for word in overrides or () if "=" not in word)]
+    settings = [word for word in overrides or () if "=" in word]
     if tracking_uri:
         settings.append(f"tracking.uri={json.dumps(tracking_uri, ensure_ascii=False)}")
 
-    from robust_transfer.cli.summary import print_result
-    from robust_transfer.experiment.reuse.reevaluation import reevaluate
+    from robust_transfer.cli.summary import print_result, print_results
+    from robust_transfer.experiment.reuse.reevaluation import reevaluate_each
 
     with redirect_stdout(sys.stderr):  # a plugin's prints must not spoil the result
-        result = reevaluate(run_id, settings, plugins=plugin or (), progress=True)
-    print(result.to_json()) if as_json else print_result(result)
+        results = reevaluate_each(runs, settings, plugins=plugin or (), progress=True)
+    if len(runs) == 1:
+        print(results[0].to_json()) if as_json else print_result(results[0])
+    elif as_json:
+        print(f"[{', '.join(result.to_json() for result in results)}]")
+    else:
+        print_results(results)

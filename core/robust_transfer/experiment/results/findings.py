@@ -12,6 +12,7 @@ from robust_transfer.bounds.records import bound_metrics, choose_bounds
 from robust_transfer.contracts import Scoring, Task
 from robust_transfer.evaluation import Plan, Report
 from robust_transfer.experiment.prepare.job import Job
+from robust_transfer.experiment.results.attack_ranking import rank_attacks
 from robust_transfer.experiment.results.constant import constant_metrics
 from robust_transfer.experiment.results.measure import (
     class_recall,
@@ -64,6 +65,8 @@ def findings(
     metrics |= {**bound_metrics(bounds), "time/bounds": time.perf_counter() - start}
     warnings = [*job.warnings, *ledger.warnings, *reports["test"].warnings, *failures]
     details = {**held_out_details(job, reports["test"]), "facts": ledger.facts}
+    if len(reports["test"].standings) > 1:
+        details |= rank_attacks(artifacts, reports["test"])
     details["trained_on_attacks"] = _trained_on_attacks(learner)
     return Result(run_id, metrics, bounds, {}, list(dict.fromkeys(warnings)), details)
 

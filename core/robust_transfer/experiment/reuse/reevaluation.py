@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, make_dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -18,7 +19,7 @@ from robust_transfer.config.layers import Layer, parse_override, read, walk
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
 from robust_transfer.contracts import Setup
-from robust_transfer.errors import choices, require, require_format
+from robust_transfer.errors import InputError, choices, require, require_format
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job, load_tasks
 from robust_transfer.experiment.prepare.checks import check_evaluation, every_task
@@ -29,6 +30,7 @@ from robust_transfer.experiment.prepare.threats import (
     threat_advice,
     with_rounding_doubts,
 )
+from robust_transfer.experiment.results.attack_ranking import rank_attacks
 from robust_transfer.experiment.results.findings import (
     held_out_details,
     held_out_metrics,
@@ -55,6 +57,7 @@ from robust_transfer.nn import is_affine
 from robust_transfer.nn.storage import amend_description, read_description, save_model
 from robust_transfer.registry import Entry, Owner, Registry
 from robust_transfer.reports import store_page
+from robust_transfer.reports.records import RunRecord, select
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
@@ -87,12 +90,7 @@ def reevaluate(
 ) -> Result:
     """Evaluate a run's model again on the same rows. The new run holds a copy of the model."""
     changes = _changes(overrides)
-    own = (change for change in changes if "tracking" in change.values)
-    given = reduce(Layer.under, own, Layer()).resolved().get("tracking") or {}
-    tracking: TrackingConfig = Converter(Registry()).convert(given, TrackingConfig, "tracking")
-    from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
-
-    store = Store(tracking.uri, create=False)
+    tracking, store = _store(changes)
     stored = store.get(run_id)
     run_id, tags = stored.info.run_id, stored.data.tags
     with run_folder(store, run_id, plugins) as folder:
@@ -122,15 +120,38 @@ def reevaluate(
             amend_description(copy, _described(job, decision, description))
             store_plugin_files(copy, job)
             shown.show("attacking and certifying")
-            result = _measure(tracked.id, job, model, tracked.artifacts)
             details: dict[str, Any] = {**links, "link": tracked.link, "store": tracked.store}
             details["decision"] = decision and asdict(decision)
+            earlier = _earlier(store, job, details, tracked.artifacts)
+            result = _measure(tracked.id, job, model, tracked.artifacts, earlier)
             result = replace(result, details=result.details | details)
             publish(tracked, result)
             store_page(store, tracked.id)
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result
+
+
+def reevaluate_each(
+    run_ids: Sequence[str],
+    overrides: Sequence[str] = (),
+    *,
+    plugins: Sequence[str | Path] = (),
+    progress: bool = False,
+) -> list[Result]:
+    """`reevaluate` for each distinct run, once all of them have been found."""
+    store = _store(_changes(overrides))[1]
+    found = dict.fromkeys(store.get(run_id).info.run_id for run_id in run_ids)
+    return [reevaluate(each, overrides, plugins=plugins, progress=progress) for each in found]
+
+
+def _store(changes: Sequence[Layer]) -> tuple[TrackingConfig, "Store"]:
+    own = (change for change in changes if "tracking" in change.values)
+    given = reduce(Layer.under, own, Layer()).resolved().get("tracking") or {}
+    tracking: TrackingConfig = Converter(Registry()).convert(given, TrackingConfig, "tracking")
+    from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
+
+    return tracking, Store(tracking.uri, create=False)
 
 
 def _described(job: Job, decision: Decision | None, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -218,7 +239,28 @@ def _with_stand_ins(registry: Registry, values: Mapping[str, Any]) -> Registry:
     return replace(registry, entries=[*others, *stand_ins.values()])
 
 
-def _measure(run_id: str, job: Job, model: nn.Module, artifacts: Path) -> Result:
+def _earlier(
+    store: "Store", job: Job, details: Mapping[str, Any], artifacts: Path
+) -> list[RunRecord]:
+    """The stored evaluations of this model that count the same things as errors."""
+    origin = details["evaluation_of"]
+    runs = store.tagged({"evaluation_of": origin})
+    with suppress(InputError):  # it may have been removed
+        runs.append(store.get(origin))
+    threat = json.loads((artifacts / "provenance.json").read_bytes())["threat"]
+    active = [run for run in runs if run.info.lifecycle_stage == "active"]
+    return [
+        run
+        for run in select(store, active, baselines=False).runs
+        if json.loads(run.read("provenance.json") or "{}").get("threat") == threat
+        and run.details.get("tolerance") == job.config.evaluation.tolerance
+        and run.details.get("decision") == details["decision"]
+    ]
+
+
+def _measure(
+    run_id: str, job: Job, model: nn.Module, artifacts: Path, earlier: Sequence[RunRecord] = ()
+) -> Result:
     tasks, start = job.tasks, time.perf_counter()
     model.to(world_of(job).device)
     report = assess(model, tasks.test, held_out_plan(job))
@@ -228,4 +270,5 @@ def _measure(run_id: str, job: Job, model: nn.Module, artifacts: Path) -> Result
     metrics["time/evaluation"] = time.perf_counter() - start
     warnings = [*job.warnings, *report.warnings, *compare_with_baselines(job, metrics, {})[1]]
     details = held_out_details(job, report)
+    details |= rank_attacks(artifacts, report, [run.outcomes for run in earlier])
     return Result(run_id, metrics, warnings=list(dict.fromkeys(warnings)), details=details)

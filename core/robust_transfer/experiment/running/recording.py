@@ -108,5 +108,8 @@ def _record_evaluation(run: "TrackedRun", details: Mapping[str, Any]) -> None:
             seen[name] += 1
             label = name if seen[name] == 1 else f"{name}.{seen[name]}"
             run.log_metrics({f"{search}/{label}/{k}": v for k, v in record.items() if k != "name"})
+    for entry in details.get("attack_ranking", ()):
+        figures = {k: v for k, v in entry.items() if k != "name" and v is not None}
+        run.log_metrics({f"attacks/{entry['name']}/{k}": v for k, v in figures.items()})
     for step, point in enumerate(details["curve"]):
         run.log_metrics({f"eps_curve/{k}": v for k, v in point.items() if v is not None}, step)
