@@ -1,7 +1,8 @@
 # The quickstart with 200 labels, and a guarantee from the training rows themselves. Offline.
 extends: quickstart
 experiment: pacbayes
-data: {train_size: 200}
+data: {train_size: 200, held_out_share: 0}
+bounds: [auto]
 algorithm:
   name: pacbayes
   source:

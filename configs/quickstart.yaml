@@ -1,6 +1,6 @@
 # Digits: 40 labels and 64 source tasks give a certified model. Offline, under a minute.
 experiment: quickstart
-data: {name: digits, sources: 64, source_size: 1200, train_size: 40}
+data: {name: digits, sources: 64, source_size: 1200, train_size: 40, held_out_share: 0.5}
 threat: {name: linf, eps: 0.1, domain: [0, 1]}
 representation: {name: cnn, channels: [16], strides: [1], features: 128, batch_norm: true, init_std: 0.2}
 loss: logistic
@@ -15,6 +15,7 @@ algorithm:
     clean_weight: 0.4
     lam: 0.0003
   target: {objective: certified, lam: 0.003, min_steps: 100}
+bounds: [auto, new_task]
 baselines:
   scratch: {algorithm: scratch}
   non_robust:

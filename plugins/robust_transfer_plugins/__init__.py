@@ -60,7 +60,8 @@ def register_bounds() -> dict[str, type]:
 
 @hookimpl
 def register_quantities() -> dict[str, type]:
-    return _offers("quantities", "QUANTITIES") | _offers("algorithms", "QUANTITIES")
+    folders = ("quantities", "bounds", "algorithms")
+    return {name: cls for folder in folders for name, cls in _offers(folder, "QUANTITIES").items()}
 
 
 @hookimpl

@@ -165,7 +165,9 @@ def test_scratch_gets_the_same_architecture_and_objective_and_as_many_steps():
 
 
 def test_the_quickstarts_target_is_new_in_both_images_and_split():
-    tasks = prepare("quickstart", ["data.sources=125", "seed=3"]).tasks
+    tasks = prepare(
+        "quickstart", ["data.sources=125", "data.held_out_share=0", "bounds=[]", "seed=3"]
+    ).tasks
     images = [
         {row.numpy().tobytes() for row in t.x} for t in (tasks.sources[0], tasks.train, tasks.test)
     ]

@@ -15,7 +15,13 @@ from with_bounds import assert_logged, bounds_of, stored_quantities
 
 LIPSCHITZ = [*(f"mtrl_theorem_{number}" for number in (1, 2, 3, 7)), "mtrl_lipschitz_rate"]
 SMOOTH = [*(f"mtrl_theorem_{number}" for number in (4, 5, 6, 8)), "mtrl_smooth_rate"]
-DIGITS = {"name": "digits", "sources": 3, "source_size": 60, "train_size": 1680}
+DIGITS = {
+    "name": "digits",
+    "sources": 3,
+    "source_size": 180,
+    "train_size": 1560,
+    "share_images": False,
+}
 
 
 def auto(**changes):

@@ -82,7 +82,7 @@ def test_an_evaluation_without_the_default_attack_says_so(capsys, store):
 def test_a_dry_run_describes_the_job_and_creates_nothing(capsys):
     code, out, _ = command(capsys, "run", "quickstart", "--dry-run")
     assert code == 0 and not list(Path().iterdir())
-    for words in ("40 training, 557 test", "shape (1, 8, 8), from 0 to 1", "holdout", "scratch"):
+    for words in ("40 training, 279 test", "shape (1, 8, 8), from 0 to 1", "holdout", "scratch"):
         assert words in out
 
 

@@ -166,7 +166,7 @@ def test_mistakes_are_refused_before_training(override, message):
 def test_the_shipped_config_has_the_quickstart_s_task_and_recipe():
     ours, theirs = (read(name).resolved() for name in ("pacbayes", "quickstart"))
     assert ours["algorithm"]["source"] == theirs["algorithm"]["source"] | {"min_steps": "1600"}
-    assert ours["data"] == theirs["data"] | {"train_size": "200"}
+    assert ours["data"] == theirs["data"] | {"train_size": "200", "held_out_share": "0"}
 
 
 @pytest.mark.slow

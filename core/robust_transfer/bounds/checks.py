@@ -56,6 +56,10 @@ class Checks(Mapping[str, Condition]):
         kind = self._evidence.train.kind
         return "met" if all(task.kind == kind for task in self._evidence.sources) else "violated"
 
+    def _sources_apart(self) -> Condition:
+        """Tasks that label the same inputs add labels, but no independent rows."""
+        return "violated" if self._evidence.sources_overlap() else "met"
+
     def _unseen_by_sources(self) -> Condition:
         """Equal rows may be copies or may be chance, so they leave the condition open."""
         evidence = self._evidence
@@ -80,6 +84,7 @@ class Checks(Mapping[str, Condition]):
         "every stage minimises the robust loss": _robust_stages,
         "h minimises the robust loss plus the penalty": _minimiser,
         "sources of the target's kind": _sources_alike,
+        "source tasks that share no inputs": _sources_apart,
         "no training row among the auxiliary models' sources": _unseen_by_sources,
         "a linear model": _linear,
         "a threat fixed in advance": _threat_fixed,

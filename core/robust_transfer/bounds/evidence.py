@@ -1,13 +1,21 @@
 """What quantities are computed from, at the end of a run or part of the way through it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import Effort, Fitted, RunOutline, SourceParts, Task, Unavailable
+from robust_transfer.contracts import (
+    Effort,
+    Fitted,
+    HeldOutTask,
+    RunOutline,
+    SourceParts,
+    Task,
+    Unavailable,
+)
 from robust_transfer.contracts.quantity import Split
 from robust_transfer.evaluation import Plan, Report, assess
 from robust_transfer.evaluation.subject import placement
@@ -38,6 +46,9 @@ class Evidence:
     """As they were before `adapt` ran, or else what went wrong in handing them over."""
     threat_saw_target: bool = False
     doubtful_share: float = 0.0
+    held_out_tasks: Callable[[], Sequence[HeldOutTask]] = tuple
+    sources_overlap: Callable[[], bool] = bool
+    """Whether source tasks hold each other's inputs, more often than chance explains."""
 
     @property
     def device(self) -> torch.device:

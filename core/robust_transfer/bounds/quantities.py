@@ -1,6 +1,6 @@
 """Named quantities. Each is computed once, and the host notes what it was computed from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +15,15 @@ from robust_transfer.bounds.checks import Checks
 from robust_transfer.bounds.evidence import Evidence
 from robust_transfer.bounds.independence import repeated_rows
 from robust_transfer.bounds.measured import MEASURED, attacked_losses
-from robust_transfer.contracts import Fitted, ModelParts, Quantity, SourceParts, Task, Unavailable
+from robust_transfer.contracts import (
+    Fitted,
+    HeldOutTask,
+    ModelParts,
+    Quantity,
+    SourceParts,
+    Task,
+    Unavailable,
+)
 from robust_transfer.contracts.bound import Rows
 from robust_transfer.contracts.quantity import Split
 from robust_transfer.errors import PluginError, cause_of, choices
@@ -175,6 +183,13 @@ class View:
     def sources(self) -> tuple[Task, ...]:
         self.read.add("source")
         return self._evidence.sources
+
+    @property
+    def held_out_tasks(self) -> Sequence[HeldOutTask]:
+        if self.outline.facts.get("unfinished"):
+            raise Unavailable("held-out tasks are learnt once the target's training has ended")
+        self.read.add("source")
+        return self._evidence.held_out_tasks()
 
     @property
     def train(self) -> Task:

@@ -21,7 +21,7 @@ from robust_transfer.errors import cause_of
 from robust_transfer.registry import Registry
 from robust_transfer.theory.conditions import ConditionViolated
 
-INDEPENDENT = "independent rows"
+INDEPENDENT, EXCHANGEABLE = "independent rows", "exchangeable tasks"
 
 
 def choose_bounds(
@@ -157,6 +157,11 @@ def _record(
         if evidence.filled_from_train:
             conditions["missing values filled in without the training rows"] = "violated"
     conditions |= choice_of_sources(evidence, inputs)
+    allowed = {INDEPENDENT}
+    if EXCHANGEABLE in conditions and evidence.outline.held_out_tasks:
+        allowed.add(EXCHANGEABLE)
+        if evidence.filled_from_train:
+            conditions["missing values filled in without the training rows"] = "violated"
     arguments = {key: v if math.isfinite(v) else str(v) for key, v in value.arguments.items()}
     violated = [condition for condition, state in conditions.items() if state == "violated"]
     assumed = {condition for condition, state in conditions.items() if state == "assumed"}
@@ -176,7 +181,7 @@ def _record(
         "empirical": _finite(value.empirical),
         "guaranteed": theoretical is not None
         and (value.validity, value.mode) == ("proved", "high_probability")
-        and assumed <= {INDEPENDENT}
+        and assumed <= allowed
         and not evidence.caveats
         and not any(_flatters(quantity, value.side) for quantity in inputs.values()),
         "vacuous": vacuous,

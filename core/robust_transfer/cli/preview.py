@@ -31,6 +31,7 @@ def preview(job: Job) -> dict[str, Any]:
             "validation_rows": len(tasks.validation or ()),
         },
         "sources": [_task(task) for task in tasks.sources],
+        "held_out_tasks": [_task(task) for task in tasks.held_out_tasks],
         "inputs": {
             "shape": inputs.shape,
             "features": inputs.names,
@@ -87,6 +88,7 @@ def print_preview(description: Mapping[str, Any]) -> None:
         "Target": f"{target['name']}, {target['kind']}: {', '.join(sizes)} rows",
         "Classes": target["classes"] and _listed(target["classes"]),
         "Sources": _listed(sources),
+        "Held out": (held := description["held_out_tasks"]) and _listed([t["name"] for t in held]),
         "Inputs": f"shape {tuple(inputs['shape'])}, from {lowest:.6g} to {highest:.6g}",
         "Features": inputs["features"] and _listed(inputs["features"], 60),
         "Threat": description["threat"],

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from robust_transfer.bounds.records import EXCHANGEABLE
 from robust_transfer.cli.attack_tables import print_attack_ranking, print_ranking_over_models
 from robust_transfer.cli.verdicts import print_bounds
 from robust_transfer.experiment import Result
@@ -55,7 +56,10 @@ def print_result(result: Result) -> None:
     if ranking := details.get("facts", {}).get("ranking"):
         console.print(_ranking(ranking))
     console.print(_bracket(result.metrics, details) + "\n")
-    print_bounds(console, result.bounds)
+    on_tasks = [b for b in result.bounds if EXCHANGEABLE in b["conditions"] and b["theoretical"]]
+    for bound in on_tasks:
+        console.print(_new_task(bound, details) + "\n")
+    print_bounds(console, [bound for bound in result.bounds if bound not in on_tasks])
     where = how_to_see(details["link"], details.get("store"))
     console.print(f"Run {result.run_id}. {where}", soft_wrap=True)
 
@@ -142,6 +146,22 @@ def _ranking(entries: Sequence[Mapping[str, Any]]) -> Table:
         table.add_row(f"and {len(entries) - _MAX_SOURCES} more")
     table.caption = "Gain: held-out robust loss saved over a constant.\n"
     return table
+
+
+def _new_task(bound: Mapping[str, Any], details: Mapping[str, Any]) -> str:
+    """A bound over the draw of the task. Its assumption is not the bracket's."""
+    sentence = (
+        f"Without any test row ({bound['name']}): with {100 * (1 - details['delta']):.10g}% "
+        f"confidence, the {bound['quantity']} is at most "
+        f"{math.ceil(1000 * bound['theoretical']) / 1000:.1%} when it is learnt from "
+        f"{details['train_rows']:,} labels, as {details['held_out_tasks']} held-out source tasks "
+        "were. That covers this model if the target is exchangeable with them: drawn as they "
+        "were, and not picked for being unusual."
+    )
+    if not bound["guaranteed"]:
+        assumed = [name for name, state in bound["conditions"].items() if state == "assumed"]
+        sentence += f" It is no guarantee here, since not all of these can be trusted: {'; '.join(assumed)}."
+    return sentence
 
 
 def _bracket(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:

@@ -56,6 +56,7 @@ from robust_transfer.contracts.bound import (
     Condition,
     ForSomeRuns,
     Measuring,
+    NeedsHeldOutTasks,
     Quantity,
     RunOutline,
     Unavailable,
@@ -74,6 +75,7 @@ from robust_transfer.contracts.components import (
 from robust_transfer.contracts.data import (
     Dataset,
     Doubt,
+    HoldsOutTasks,
     Inputs,
     NewRows,
     ReadsInputs,
@@ -116,7 +118,13 @@ from robust_transfer.contracts.parts import (
     ModelParts,
     SourceParts,
 )
-from robust_transfer.contracts.quantity import Effort, QuantityProvider, Requested, RunView
+from robust_transfer.contracts.quantity import (
+    Effort,
+    HeldOutTask,
+    QuantityProvider,
+    Requested,
+    RunView,
+)
 from robust_transfer.contracts.threat import (
     Ball,
     Covered,
@@ -210,6 +218,8 @@ __all__ = [
     "HasTrainingAttack",
     "HasTrainingDefaults",
     "Head",
+    "HeldOutTask",
+    "HoldsOutTasks",
     "InBall",
     "Inputs",
     "LazyRows",
@@ -219,6 +229,7 @@ __all__ = [
     "LossFormula",
     "Measuring",
     "ModelParts",
+    "NeedsHeldOutTasks",
     "NewRows",
     "Normalizing",
     "Objective",

@@ -55,6 +55,8 @@ class RunOutline:
     """Of one input."""
     claims: frozenset[str] = frozenset()
     """The names of the results that the algorithm claims."""
+    held_out_tasks: int = field(default=0, kw_only=True)
+    """How many source tasks were kept out of pretraining. `sources` does not count them."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class BoundValue:
     trivial: float
     """The value that holds without any theorem: 1 for an error rate."""
     conditions: Mapping[str, Condition] = field(default_factory=dict)
-    """Only `independent rows` may be assumed in a guarantee."""
+    """A guarantee may assume only `independent rows`, and `exchangeable tasks` if it holds some out."""
     terms: Mapping[str, float] = field(default_factory=dict)
     reason: str | None = None
     """Why a number is missing."""
@@ -100,6 +102,14 @@ class ForSomeRuns(Protocol):
     """A bound that `bounds: auto` adds only to the runs that it is about."""
 
     def applies(self, run: RunOutline) -> bool: ...
+
+
+@runtime_checkable
+class NeedsHeldOutTasks(Protocol):
+    """A bound for which the host keeps source tasks out of pretraining, if a config names it."""
+
+    def held_out_tasks(self, delta: float) -> int:
+        """How many it needs."""
 
 
 @runtime_checkable

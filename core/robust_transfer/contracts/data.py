@@ -175,6 +175,8 @@ class Tasks:
     doubtful_share: float = 0.0
     """The share of test rows that are copies, share a subject or stand for dropped rows, where it
     is too small for a caveat. Every guarantee is widened by it."""
+    held_out_tasks: tuple[Task, ...] = field(default=(), kw_only=True)
+    """Tasks like the sources that pretraining never sees. They stand in for the target."""
 
     @property
     def labels(self) -> tuple[bool | int | float | str, ...] | None:
@@ -245,6 +247,17 @@ class NewRows:
 class Dataset(Protocol):
     def load(self, generator: torch.Generator) -> Tasks:
         """Read or draw the tasks. Every random choice comes from the generator."""
+
+
+@runtime_checkable
+class HoldsOutTasks(Protocol):
+    """A dataset that supplies held-out tasks itself. Otherwise the host draws them from `sources`."""
+
+    def load_holding_out(self, generator: torch.Generator, count: int) -> Tasks:
+        """Like `load`, with the same target and `count` held-out tasks, or none if it has too few.
+
+        No source may hold their inputs, or be made from them.
+        """
 
 
 @runtime_checkable

@@ -1,6 +1,6 @@
 """Quantity plugins: named numbers, computed from a run, for bounds to read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
@@ -27,6 +27,24 @@ class Effort:
     stability_refits: int = 0
     diversity_pool: int = 0
     best_in_class: bool = False
+
+
+class HeldOutTask(Protocol):
+    """A source task that pretraining never saw, with as many training rows as the target."""
+
+    shares_inputs: bool
+    """Whether other held-out tasks are tested on the same inputs."""
+    fresh: bool
+    """False if the held-out tasks seem to hold copies of the sources' rows, or of each other's."""
+
+    @property
+    def name(self) -> str: ...
+
+    def certify(self, *, tighten: bool = True) -> "Report | None":
+        """Adapt to it as to the target, and certify its other rows. None: it could not be learnt.
+
+        Without `tighten`, only the cheapest certifier runs.
+        """
 
 
 class RunView(Protocol):
@@ -57,6 +75,9 @@ class RunView(Protocol):
 
     @property
     def sources(self) -> tuple[Task, ...]: ...
+
+    @property
+    def held_out_tasks(self) -> Sequence[HeldOutTask]: ...
 
     @property
     def train(self) -> Task: ...

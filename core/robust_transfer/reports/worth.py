@@ -42,7 +42,10 @@ def _line(record: Record) -> BoundLine:
     if record["theoretical"] is None:
         return BoundLine(name, quantity, ABSENT, measured, "no number", record["reason"] or "")
     standing = "guarantee" if record["guaranteed"] else "no guarantee"
-    reasons = ["proved, if the rows are independent"] if record["guaranteed"] else _doubts(record)
+    tasks = " and the tasks are exchangeable" * ("exchangeable tasks" in record["conditions"])
+    reasons = (
+        [f"proved, if the rows are independent{tasks}"] if record["guaranteed"] else _doubts(record)
+    )
     if record["vacuous"]:
         standing = "vacuous"
         if record.get("trivial") is not None:

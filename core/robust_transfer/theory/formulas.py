@@ -12,6 +12,7 @@ from robust_transfer.theory import (
     linear_complexity,
     mtrl_lipschitz,
     mtrl_smooth,
+    new_task,
     pacbayes,
     psat,
     psat_gap,
@@ -119,6 +120,7 @@ FORMULAS: dict[str, Formula] = {
     "holdout_loss_lower": Formula(
         _holdout_loss, "lower end of the robust clipped loss", "proved", fixed={"side": "lower"}
     ),
+    "new_task": Formula(new_task.error_bound, "robust error on a new task", "proved"),
     "pacbayes": Formula(pacbayes.deterministic_error_bound, "robust error", "proved"),
     "pacbayes_single": Formula(pacbayes.single_draw_error_bound, "robust error", "proved"),
     "pacbayes_gibbs": Formula(pacbayes.gibbs_risk_bound, "posterior's robust risk", "proved"),

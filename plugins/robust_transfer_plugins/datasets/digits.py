@@ -21,6 +21,11 @@ class Digits:
     validation_size: int = 0
     target: tuple[int, ...] | None = None
     """The digits of the target's positive class. None: five, drawn with the seed."""
+    held_out_share: float = 0.0
+    """The share of the remaining images that is kept for held-out tasks, and not for testing.
+    With 0, held-out tasks take a fifth of the sources' images."""
+    share_images: bool = True
+    """False deals the `source_size` images out, so that the sources are independent."""
 
     def __post_init__(self) -> None:
         require(
@@ -31,11 +36,20 @@ class Digits:
         )
         require(self.validation_size >= 0, "validation_size cannot be negative.")
         require(
+            self.share_images or self.source_size >= 3 * self.sources,
+            "Without share_images, source_size must give each source at least 3 images.",
+        )
+        require(0 <= self.held_out_share < 1, "held_out_share must be at least 0 and below 1.")
+        require(
             self.target is None or (self.target and set(self.target) < set(range(10))),
             "target must list some, but not all, of the digits 0 to 9.",
         )
 
     def load(self, generator: torch.Generator) -> Tasks:
+        return self.load_holding_out(generator, 0)
+
+    def load_holding_out(self, generator: torch.Generator, count: int) -> Tasks:
+        """Held-out tasks are further splits. They label the target's training images too."""
         from sklearn.datasets import load_digits  # slow to import
 
         images, labels = load_digits(return_X_y=True)
@@ -46,6 +60,7 @@ class Digits:
         )
         order = torch.randperm(len(x), generator=generator)
         shared, train, validation, test = order.split([*sizes, len(x) - sum(sizes)])
+        spare, test = test.tensor_split([int(self.held_out_share * len(test))])
 
         # Every group holds the digit 0, so no two are the same split seen from opposite sides.
         splits = [frozenset((0, *others)) for others in combinations(range(1, 10), 4)]
@@ -64,9 +79,18 @@ class Digits:
             sides = (", ".join(map(str, sorted(s))) for s in (target, set(range(10)) - target))
             return replace(task(target, x[rows], rows), name=f"digits {' against '.join(sides)}")
 
-        pool = x[shared]
+        held = others[-count:] if 0 < count < len(others) else []
+        if held and not self.held_out_share:
+            spare, shared = shared.tensor_split([len(shared) // 5])
+        used = others[: min(self.sources, len(others) - len(held))]
+        rows = torch.cat([train, validation, spare])
+        pool, held_pool = x[shared], x[rows]
+        sources = [task(group, pool, shared) for group in used]
+        if not self.share_images:
+            sources = [t.select(slice(i, None, len(used))) for i, t in enumerate(sources)]
         return Tasks(
-            sources=tuple(task(group, pool, shared) for group in others[: self.sources]),
+            sources=tuple(sources),
+            held_out_tasks=tuple(task(group, held_pool, rows) for group in held),
             train=target_task(train),
             test=target_task(test),
             validation=target_task(validation) if len(validation) else None,

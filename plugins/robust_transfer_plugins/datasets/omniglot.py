@@ -63,6 +63,10 @@ class Omniglot:
         require(self.held_out or self.targets != "held_out", "targets: held_out needs held_out.")
 
     def load(self, generator: torch.Generator) -> Tasks:
+        return self.load_holding_out(generator, 0)
+
+    def load_holding_out(self, generator: torch.Generator, count: int) -> Tasks:
+        """Held-out tasks are background alphabets that no source shows, not even turned."""
         seed = int(torch.randint(2**62, (), generator=generator))
         wanted = " and ".join(f"{half}.zip" for half in _HALVES)
         paths = obtain(self.path, _find, wanted, "Omniglot", _DOWNLOADS)
@@ -74,7 +78,12 @@ class Omniglot:
         )
         held = [names[i * len(names) // self.held_out] for i in range(self.held_out)]
         others = np.array([name for name in names if name not in held])
-        chosen = sorted(shuffled(others, derive(seed, "sources"))[: self.sources].tolist())
+        order = shuffled(others, derive(seed, "sources")).tolist()
+        large = [
+            name for name in order if len(background.characters(name).names) >= (self.ways or 2)
+        ]
+        spare = large[-count:] if 0 < count <= min(len(large), len(order) - 1) else []
+        chosen = sorted([name for name in order if name not in spare][: self.sources])
         pool = background if self.targets == "held_out" else _alphabets(paths[1], self.size)
         name = self._alphabet(pool, held if pool is background else list(pool.members), seed)
         alphabet = pool.tasks([name])[0]
@@ -89,6 +98,7 @@ class Omniglot:
         )
         return Tasks(
             sources=self._augmented(list(self._turned(background.tasks(chosen)))),
+            held_out_tasks=tuple(background.tasks(spare)),
             train=self._augmented([train])[0],
             test=test,
             validation=validation if len(validation) else None,

@@ -1,16 +1,26 @@
 """From a config to a checked job. Every mistake that can be found before training is found here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import get_type_hints
 
 from robust_transfer.auxiliary import Library, gather
 from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.config.convert import Converter, check_keys
+from robust_transfer.config.evaluation import EvaluationConfig
 from robust_transfer.config.layers import ConfigSource, Layer, read
 from robust_transfer.config.runtime import TrackingConfig, TrainerConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Dataset, FromAuxiliary, Setup, Situation, Tasks, Threat
+from robust_transfer.contracts import (
+    Dataset,
+    FromAuxiliary,
+    NeedsHeldOutTasks,
+    Setup,
+    Situation,
+    Tasks,
+    Threat,
+)
 from robust_transfer.contracts.algorithm_abilities import uses_auxiliary
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
@@ -23,6 +33,7 @@ from robust_transfer.experiment.prepare.defaults import (
     with_defaults,
     without_blanks,
 )
+from robust_transfer.experiment.prepare.held_out_tasks import hold_out, load_holding_out
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import fingerprint
 from robust_transfer.experiment.prepare.ranking import check_ranking
@@ -36,7 +47,6 @@ from robust_transfer.experiment.prepare.threats import (
 from robust_transfer.experiment.prepare.units import bytes_fit_domain, with_bytes_as_they_are
 from robust_transfer.experiment.reuse.loading import stored_model
 from robust_transfer.lazy.workers import default_workers
-from robust_transfer.randomness import isolated, stream
 from robust_transfer.registry import Registry, discover
 
 
@@ -83,8 +93,13 @@ def _default_job(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
     return with_baselines(None)
 
 
-def load_tasks(layer: Layer, registry: Registry, bytes_as_is: bool | None = None) -> Tasks:
-    """`bytes_as_is` keeps the units of a stored model. None leaves them to the threat's domain."""
+def load_tasks(
+    layer: Layer, registry: Registry, bytes_as_is: bool | None = None, held_out: int | None = None
+) -> Tasks:
+    """`bytes_as_is` keeps the units of a stored model. None leaves them to the threat's domain.
+
+    `held_out` is the number of source tasks to hold out. None: as many as the bounds need.
+    """
     values, convert = layer.resolved(), Converter(registry, layer.folders).convert
     require("study" not in values, "This config is a study: give it to `robust-transfer study`.")
     check_keys(values, [f.name for f in fields(Config)])
@@ -98,14 +113,29 @@ def load_tasks(layer: Layer, registry: Registry, bytes_as_is: bool | None = None
         convert(values.get("seed", 0), int, "seed"),
         convert(values["data"], Dataset, "data"),
     )
-    with isolated(seed, "data"):
-        tasks: Tasks = dataset.load(stream(seed, "data"))
+    held_out = _tasks_for_bounds(layer, registry) if held_out is None else held_out
+    tasks = load_holding_out(dataset, seed, held_out)
     check_tasks(tasks, registry.name_of(dataset))
+    if held_out:
+        entries = convert(values.get("auxiliary") or [], tuple[AuxiliaryConfig, ...], "auxiliary")
+        tasks = hold_out(tasks, seed, held_out, [n for each in entries for n in each.sources or ()])
     trainer = convert(values.get("trainer") or {}, TrainerConfig, "trainer")
     workers = default_workers(trainer.devices) if trainer.workers is None else trainer.workers
     tasks = with_streaming_notes(screen(tasks), workers)
     as_is = bytes_fit_domain(tasks, threat) if bytes_as_is is None else bytes_as_is
     return with_bytes_as_they_are(tasks) if as_is else tasks
+
+
+def _tasks_for_bounds(layer: Layer, registry: Registry) -> int:
+    values, convert = layer.resolved(), Converter(registry, layer.folders).convert
+    bounds = convert(values.get("bounds") or [], get_type_hints(Config)["bounds"], "bounds")
+    needy = [bound for bound in bounds if isinstance(bound, NeedsHeldOutTasks)]
+    if not needy:
+        return 0
+    given = values.get("evaluation")
+    own = {k: v for k, v in given.items() if k == "delta"} if isinstance(given, Mapping) else {}
+    evaluation = convert({"attacks": [], "certifiers": [], **own}, EvaluationConfig, "evaluation")
+    return max(bound.held_out_tasks(evaluation.delta) for bound in needy)
 
 
 def _library(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
@@ -181,7 +211,7 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
     try:
         layer, tasks = baseline_settings(job, changes), job.tasks
         if "data" in changes.values:
-            tasks = load_tasks(layer, job.registry)
+            tasks = load_tasks(layer, job.registry, held_out=len(tasks.held_out_tasks))
             require(
                 fingerprint([tasks.train, tasks.test])
                 == fingerprint([job.tasks.train, job.tasks.test]),
@@ -189,7 +219,11 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
             )
         same = "auxiliary" in layer.values and not {"auxiliary", "data"} & changes.values.keys()
         library = job.library if same else _library(layer, job.registry, tasks)
-        return _job(layer, job.registry, tasks, library)
+        other = _job(layer, job.registry, tasks, library)
+        # A baseline learns every held-out task again only if its own settings ask for that.
+        cheap = tuple(b for b in other.config.bounds if not isinstance(b, NeedsHeldOutTasks))
+        bounds = other.config.bounds if "bounds" in changes.values else cheap
+        return replace(other, config=replace(other.config, bounds=bounds))
     except InputError as error:
         raise type(error)(
             f"baselines.{label}: {error} To go without this baseline, set baselines.{label}=null."

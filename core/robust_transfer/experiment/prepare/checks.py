@@ -38,7 +38,7 @@ def check_tasks(tasks: Tasks, name: str) -> None:
     if not isinstance(tasks, Tasks):
         raise PluginError(f"The dataset {name!r} must return Tasks, not {type(tasks).__name__}.")
     seen: set[int] = set()
-    for task in every_task(tasks):
+    for task in (*every_task(tasks), *tasks.held_out_tasks):
         where = f"The task {task.name!r} of the dataset {name!r}"
         require(
             len(task) and task.y.shape == task.x.shape[:1],
@@ -147,7 +147,7 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
 
 def check_domain(threat: Threat, tasks: Tasks) -> None:
     if isinstance(threat, ChecksInputs):
-        pools = {id(task.x): task for task in every_task(tasks)}.values()
+        pools = {id(task.x): task for task in (*every_task(tasks), *tasks.held_out_tasks)}.values()
         ends = [Task(task.name, task.extremes(), task.y[:2], None).inputs() for task in pools]
         threat.check(torch.cat(ends))
 

@@ -41,4 +41,5 @@ class Job:
             facts=facts or {},
             shape=self.tasks.train.shape,
             claims=frozenset(algorithm.claims if isinstance(algorithm, ClaimsResults) else ()),
+            held_out_tasks=len(self.tasks.held_out_tasks),
         )

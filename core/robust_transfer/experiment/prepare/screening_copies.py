@@ -38,7 +38,10 @@ def copies(tasks: Tasks) -> Iterator[tuple[str, float | None]]:
     seen, repeats = _coincidences(hashes, rows)
     if not seen and not repeats:
         return
-    seen_by_chance, repeats_by_chance = _by_chance(parts, hashes, tasks.described_inputs)
+    shuffled = _without_copies(parts, hashes, tasks.described_inputs)
+    seen_by_chance, repeats_by_chance = (
+        (0, 0) if shuffled is None else _coincidences(shuffled, rows)
+    )
     advice = tasks.advice.get("copies", "If they are copies, remove them from the data.")
     if seen > 2 * seen_by_chance:
         where = " or ".join(dict.fromkeys(uses[np.isin(hashes[rows:], hashes[:rows])].tolist()))
@@ -55,6 +58,25 @@ def copies(tasks: Tasks) -> Iterator[tuple[str, float | None]]:
         yield f"{found}{_PAID}", (repeats - repeats_by_chance) / rows
 
 
+def overlap(tasks: Sequence[Task], others: Sequence[Task], inputs: Inputs) -> bool:
+    """Whether enough of the tasks' rows to matter are copies from another task, of either list."""
+    ours, theirs = (list({id(t.x): t for t in group}.values()) for group in (tasks, others))
+    parts, rows = [*ours, *theirs], sum(map(len, ours))
+    if len(parts) < 2:
+        return False
+    owners = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+
+    def elsewhere(hashes: Array) -> int:
+        _, first, kinds = np.unique(hashes, return_index=True, return_inverse=True)
+        return int(np.isin(kinds[:rows], kinds[owners != owners[first][kinds]]).sum())
+
+    flat = len(inputs.shape) == 1
+    hashes = _hashes(parts) if flat else torch.cat(list(map(row_keys, parts))).numpy()
+    seen, shuffled = elsewhere(hashes), _without_copies(parts, hashes, inputs)
+    by_chance = 0 if shuffled is None else elsewhere(shuffled)
+    return seen > 2 * by_chance and could_shift_bracket((seen - by_chance) / rows, rows)
+
+
 def _count(count: int, rows: int) -> str:
     share = f"{count / rows:.1%}" if count >= 0.001 * rows else "under 0.1%"
     return f"{count:,} of the {rows:,} test rows ({share})"
@@ -65,21 +87,23 @@ def _coincidences(hashes: Array, rows: int) -> tuple[int, int]:
     return int(np.isin(hashes[:rows], hashes[rows:]).sum()), rows - len(np.unique(hashes[:rows]))
 
 
-def _by_chance(parts: Sequence[Task], hashes: Array, inputs: Inputs) -> tuple[int, int]:
-    """The coincidences that are left once the richest columns are shuffled within each part."""
-    rows = len(parts[0])
+def _without_copies(parts: Sequence[Task], hashes: Array, inputs: Inputs) -> Array | None:
+    """The hashes once the richest columns are shuffled within each part.
+
+    None for inputs so rich that no two would be equal by chance.
+    """
     if len(inputs.shape) != 1:
-        return 0, 0
+        return None
     columns: dict[str, list[int]] = {}
     for index in range(inputs.shape[0]):
         columns.setdefault(inputs.column(index), []).append(index)
     if len(columns) == 1:
         few_values = 10 * len(np.unique(hashes)) <= len(hashes)
-        return _coincidences(hashes, rows) if few_values else (0, 0)
+        return hashes if few_values else None
     shuffled = _hashes(parts, _richest(parts[0], list(columns.values())))
     random, ends = np.random.default_rng(0), np.cumsum([len(part) for part in parts])
     moved = np.concatenate([random.permutation(part) for part in np.split(shuffled, ends[:-1])])
-    return _coincidences(hashes - shuffled + moved, rows)
+    return np.asarray(hashes - shuffled + moved)
 
 
 def _richest(task: Task, columns: Sequence[list[int]]) -> list[int]:

@@ -58,7 +58,8 @@ def _fitted_blindly(threat: DependsOnData, tasks: Tasks) -> Threat | None:
 
 
 def _with_target(tasks: Tasks, train: Task) -> Tasks:
-    return replace(tasks, train=train, test=train, validation=None, source_tests=(), positions={})
+    tasks = replace(tasks, source_tests=(), held_out_tasks=(), positions={})
+    return replace(tasks, train=train, test=train, validation=None)
 
 
 def threat_advice(threat: Threat, tasks: Tasks) -> list[str]:

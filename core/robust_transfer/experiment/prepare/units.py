@@ -18,7 +18,8 @@ def bytes_fit_domain(tasks: Tasks, threat: Threat) -> bool:
 
 def with_bytes_as_they_are(tasks: Tasks) -> Tasks:
     """The tasks with their bytes as floats. Inputs that were shared stay shared."""
-    pools = {key: x.float() for key, x in {id(t.x): t.x for t in every_task(tasks)}.items()}
+    shared = {id(task.x): task.x for task in (*every_task(tasks), *tasks.held_out_tasks)}
+    pools = {key: x.float() for key, x in shared.items()}
 
     def converted(task: Task) -> Task:
         return task.converted(pools[id(task.x)])
@@ -28,6 +29,7 @@ def with_bytes_as_they_are(tasks: Tasks) -> Tasks:
         tasks,
         sources=tuple(map(converted, tasks.sources)),
         source_tests=tuple(map(converted, tasks.source_tests)),
+        held_out_tasks=tuple(map(converted, tasks.held_out_tasks)),
         train=converted(tasks.train),
         validation=tasks.validation and converted(tasks.validation),
         test=converted(tasks.test),

@@ -129,6 +129,7 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "task": tasks.train.name,
         "kind": tasks.train.kind,
         "sources": len(tasks.sources),
+        "held_out_tasks": len(tasks.held_out_tasks),
         "train_rows": len(tasks.train),
         "test_rows": len(tasks.test),
         "threat": describe_threat(job.config.threat, job.registry),

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,7 +29,10 @@ from robust_transfer.contracts import (
 )
 from robust_transfer.errors import choices
 from robust_transfer.evaluation import Report
+from robust_transfer.experiment.prepare.held_out_tasks import share_inputs
+from robust_transfer.experiment.prepare.screening_copies import overlap
 from robust_transfer.experiment.results.measure import plan_of
+from robust_transfer.experiment.results.refits import held_out_trials
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.nn import MultiTask
 from robust_transfer.theory.conditions import ConditionViolated
@@ -125,6 +129,10 @@ def _evidence(
         plan=plan_of(job),
         fits=learner.ledger.fits,
         refit=learner.refit,
+        sources_overlap=lambda: (
+            share_inputs(tasks.sources) or overlap(tasks.sources, (), tasks.described_inputs)
+        ),
+        held_out_tasks=partial(held_out_trials, learner),
         truth=tasks.truth,
         caveats=tasks.caveats,
         cautions=tasks.cautions,

@@ -203,7 +203,8 @@ def _job(
     if left_out(provenance["plugin_files"], plugins):
         registry = _with_stand_ins(registry, layer.resolved())
     config: Config = Converter(registry, layer.folders).build(Config, layer.resolved(), "")
-    tasks = fully_checked(load_tasks(layer, registry, bytes_as_is))
+    held_out = provenance.get("held_out_tasks", 0)
+    tasks = fully_checked(load_tasks(layer, registry, bytes_as_is, held_out))
     require(
         fingerprint(every_task(tasks), complete=True) == provenance["fingerprints"]["data"],
         f"The data is not that of the run {run_id}, so its test rows may have been trained on. "

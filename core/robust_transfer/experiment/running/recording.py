@@ -74,6 +74,7 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
     converter = Converter(job.registry, job.layer.folders)
     threat = dump(converter.convert(job.layer.resolved()["threat"], Threat, "threat"), job.registry)
     inputs = {"fingerprints": data, "threat": threat, "caveats": job.tasks.caveats}
+    inputs["held_out_tasks"] = len(job.tasks.held_out_tasks)
     inputs["given"] = [key for key, _ in walk(job.layer.values)]
     (run.artifacts / "provenance.json").write_text(
         json.dumps({**code, **inputs}, indent=2), encoding="utf-8"

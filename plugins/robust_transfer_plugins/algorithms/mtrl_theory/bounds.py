@@ -18,6 +18,7 @@ from robust_transfer_plugins.bounds.theorem import (
     loss_family,
 )
 
+_APART = "source tasks that share no inputs"
 _SIZES = {
     "source_samples": "source/rows",
     "source_tasks": "source/tasks",
@@ -58,8 +59,12 @@ class _FirstPaper(Theorem):
         return self.formula in run.claims and "violated" not in self._setting(run).values()
 
     def conditions(self, run: RunOutline) -> dict[str, Condition]:
-        alike = from_host(run, "sources of the target's kind") if self.uses_sources else {}
-        return {**self._setting(run), **alike}
+        conditions = self._setting(run)
+        if self.uses_sources:
+            conditions |= from_host(run, "sources of the target's kind", _APART)
+            if conditions[_APART] == "violated":
+                conditions["independent rows"] = "violated"
+        return conditions
 
     def _setting(self, run: RunOutline) -> dict[str, Condition]:
         loss, conditions = loss_family(run), super().conditions(run)
