@@ -159,8 +159,8 @@ def _new_task(bound: Mapping[str, Any], details: Mapping[str, Any]) -> str:
         "were, and not picked for being unusual."
     )
     if not bound["guaranteed"]:
-        assumed = [name for name, state in bound["conditions"].items() if state == "assumed"]
-        sentence += f" It is no guarantee here, since not all of these can be trusted: {'; '.join(assumed)}."
+        doubts = details["caveats"] or ["The held-out tasks hold copies of other tasks' rows."]
+        sentence += " It is no guarantee here. " + " ".join(doubts)
     return sentence
 
 

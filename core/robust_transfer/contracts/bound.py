@@ -73,7 +73,7 @@ class BoundValue:
     trivial: float
     """The value that holds without any theorem: 1 for an error rate."""
     conditions: Mapping[str, Condition] = field(default_factory=dict)
-    """A guarantee may assume only `independent rows`, and `exchangeable tasks` if it holds some out."""
+    """A guarantee may assume `independent rows`, and with held-out tasks `exchangeable tasks`."""
     terms: Mapping[str, float] = field(default_factory=dict)
     reason: str | None = None
     """Why a number is missing."""

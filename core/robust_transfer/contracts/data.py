@@ -251,7 +251,7 @@ class Dataset(Protocol):
 
 @runtime_checkable
 class HoldsOutTasks(Protocol):
-    """A dataset that supplies held-out tasks itself. Otherwise the host draws them from `sources`."""
+    """A dataset that supplies held-out tasks itself. Else the host draws them from `sources`."""
 
     def load_holding_out(self, generator: torch.Generator, count: int) -> Tasks:
         """Like `load`, with the same target and `count` held-out tasks, or none if it has too few.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from robust_transfer.bounds.records import bound_metrics, choose_bounds
-from robust_transfer.contracts import Scoring, Task
+from robust_transfer.contracts import NeedsHeldOutTasks, Scoring, Task
 from robust_transfer.evaluation import Plan, Report
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.results.attack_ranking import rank_attacks
@@ -81,7 +81,7 @@ def _trained_on_attacks(learner: Learner) -> bool:
 
 
 def _with_bounds_that_hold(learner: Learner) -> tuple[Learner, list[str]]:
-    """A decision threshold moves the model after training, so only test rows can bound its error.
+    """A decision threshold moves the model after training, so only held-out rows can bound it.
 
     The warnings name the other bounds that the config asked for.
     """
@@ -89,7 +89,11 @@ def _with_bounds_that_hold(learner: Learner) -> tuple[Learner, list[str]]:
     if job.config.decision is None:
         return learner, []
     bounds = choose_bounds(job.config.bounds, job.outline(learner.ledger.facts), job.registry)
-    kept = [b for b in bounds.values() if all(name.startswith("heldout/") for name in b.needs)]
+    kept = [
+        b
+        for b in bounds.values()
+        if isinstance(b, NeedsHeldOutTasks) or all(name.startswith("heldout/") for name in b.needs)
+    ]
     warnings = [
         f"The bound {name!r} is left out: it is about the model without a decision threshold."
         for name, bound in bounds.items()

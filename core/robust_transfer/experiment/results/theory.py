@@ -25,6 +25,7 @@ from robust_transfer.contracts import (
     SolverStage,
     Stage,
     Task,
+    Tasks,
     Unavailable,
 )
 from robust_transfer.errors import choices
@@ -113,6 +114,10 @@ def _evaluate(
     ]
     _about_sources[learner] = quantities.about_sources()
     return records, warnings, quantities
+
+
+def _sources_overlap(tasks: Tasks) -> bool:
+    return share_inputs(tasks.sources) or overlap(tasks.sources, (), tasks.described_inputs)
 
 
 def _evidence(
