@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.nn import chain
 from small import learn
 from transfer import GOOD, linear, objective, on_rows
 
@@ -102,3 +103,19 @@ def test_a_larger_trades_weight_gives_a_flatter_model():
         return tuned(nn.Linear(5, 3), "multiclass", target=target)[1][-1].weight.abs().sum()
 
     assert steepness(100) < steepness(0) / 1.5
+
+
+@pytest.mark.parametrize("name", ["adversarial", "certified", "awp"])
+def test_lora_changes_each_matrix_by_its_rank_and_leaves_plain_layers(name):
+    torch.manual_seed(0)
+    layers = [nn.Linear(5, 12), nn.ReLU(), nn.Unflatten(1, (3, 4)), nn.Conv1d(3, 4, 3)]
+    start = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 1))
+    learner, model = tuned(start, method="lora", lora_rank=2, target={"objective": name})
+    assert [type(layer) for layer in chain(model)] == [type(layer) for layer in start]
+    for before, after in zip(start[:4:3], chain(model)[:4:3], strict=True):
+        change = (after.weight - before.weight).flatten(1)
+        assert torch.linalg.matrix_rank(change, atol=1e-5) == 2
+        assert torch.equal(after.bias, before.bias)
+    if name == "certified":  # the objective saw the merged weights, and not looser factors
+        trained = tuned(model, target={"objective": name, "epochs": 1, "learning_rate": 1e-12})
+        assert objective(trained[0]) == pytest.approx(objective(learner), abs=1e-5)

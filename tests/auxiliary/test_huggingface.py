@@ -28,7 +28,7 @@ def config(folder, domain=(0, 1), **auxiliary):
         "data": {"name": "arrays", "x": PIXELS, "y": np.array(["cat", "dog"] * 6), "shots": 2},
         "threat": {"name": "linf", "eps": domain[1] / 255, "domain": list(domain)},
         "auxiliary": {"huggingface": str(folder), **auxiliary},
-        "algorithm": {"name": "finetune", "target": {"epochs": 2}},
+        "algorithm": {"name": "finetune", "method": "lora", "target": {"epochs": 2}},
         "attack": "fgsm",
         "evaluation": {"attacks": ["fgsm"], "certifiers": []},
         "baselines": {},

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from robust_transfer.nn.layers import MOVES, RESHAPES, Frozen, Opaque, Sum
+from robust_transfer.nn.low_rank import LowRank
 from robust_transfer.nn.rules import record_named, record_of
 from robust_transfer.nn.rules.base import Applied, LayerRule, UnknownLayer
 
@@ -47,6 +48,8 @@ def chain(model: nn.Module) -> list[nn.Module]:
         return [layer for child in model for layer in chain(child)]
     if (type(model) is Frozen or type(model) is Opaque) and not altered(model):
         return chain(model.module)
+    if type(model) is LowRank and not altered(model):
+        return [model.plain()]
     return [model]
 
 

@@ -23,6 +23,7 @@ from robust_transfer.contracts import (
 from robust_transfer.errors import require
 from robust_transfer.nn import Frozen, Sum, unknown_layers
 from robust_transfer.nn.affine import linear_layer
+from robust_transfer.nn.low_rank import add_low_rank, merge_low_rank
 from robust_transfer.solvers.heads import Penalty, Predictor, counted, predictor_solver
 from robust_transfer_plugins.algorithms.heads.ranking import rank_models
 from robust_transfer_plugins.algorithms.transfer.parts import auxiliary_parts
@@ -40,11 +41,15 @@ _HEAD = Training(min_steps=150, min_epochs=5, learning_rate=0.05, lam=0.01)
 
 @dataclass(frozen=True, kw_only=True)
 class FineTune:
-    """Go on training all of an auxiliary model on the target, under attack."""
+    """Go on training an auxiliary model on the target, under attack."""
 
-    method: Literal["full", "roli", "l2sp", "scratch"] = "full"
+    method: Literal["full", "roli", "l2sp", "lora", "scratch"] = "full"
     """`roli` first fits the head robustly (Hua et al., 2024). `l2sp` penalises the distance from
-    the starting weights (Li et al., 2018). `scratch` draws the weights afresh."""
+    the starting weights (Li et al., 2018). `lora` trains a low-rank update of each weight matrix
+    (Hu et al., 2022). `scratch` draws the weights afresh."""
+    lora_rank: int = 8
+    lora_alpha: float | None = None
+    """The update is scaled by lora_alpha / lora_rank. None: it is not scaled."""
     lam: float | None = None
     """The weight of the penalty on all trained weights. None: 0.01 for `l2sp`, and else 0."""
     index: int = 0
@@ -60,6 +65,8 @@ class FineTune:
 
     def __post_init__(self) -> None:
         require(0 <= (self.lam or 0) < math.inf, "lam must be finite and not negative.")
+        require(self.lora_rank > 0, "lora_rank must be positive.")
+        require(self.lora_alpha is None or self.lora_alpha > 0, "lora_alpha must be positive.")
         require(not self.target.lam, "Set lam beside the algorithm's name, not under target.")
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
@@ -120,8 +127,14 @@ class FineTune:
                     layer.reset_parameters()  # type: ignore[operator]
         else:
             body = Frozen(body)  # a few rows would spoil BatchNorm's statistics
-        sums = {id(layer.weights) for layer in body.modules() if isinstance(layer, Sum)}
-        tuned = [weight.requires_grad_() for weight in body.parameters() if id(weight) not in sums]
+        if self.method == "lora":
+            scale = (self.lora_alpha or self.lora_rank) / self.lora_rank
+            tuned = add_low_rank(body, self.lora_rank, scale, fit.generator("lora"))
+        else:
+            sums = {id(layer.weights) for layer in body.modules() if isinstance(layer, Sum)}
+            tuned = [weight for weight in body.parameters() if id(weight) not in sums]
+        for weight in tuned:
+            weight.requires_grad_()
         kept = chosen.head is not None and self.method != "scratch"
         start = self._head(chosen, kept, task, fit)
         head = linear_layer(start[:, :-1], start[:, -1]).requires_grad_()
@@ -147,6 +160,7 @@ class FineTune:
 
         after_step = limit if setup.head.norm_limit else None
         fit(Stage("target", model, [task], self.target, penalty if lam else None, after_step))
+        merge_low_rank(body)
         fit.record({"lam": lam, "method": self.method, "head": "kept" if kept else "new"})
         return model
 
