@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import robust_transfer
 from robust_transfer.errors import InputError
@@ -31,8 +32,21 @@ def logits(x, size):
     return timm.create_model(NAME, pretrained=True).eval()((x - mean) / std)
 
 
-def test_its_own_size_and_normalisation_go_inside():
-    (model,) = prepare(config(outputs={"frog": [30], "ship": [510]})).setup.auxiliary
+@pytest.mark.parametrize("sides", [(32, 32), (300, 401)])
+def test_its_own_crop_and_interpolation_go_inside(sides):
+    pixels = np.random.default_rng(0).integers(0, 256, (12, *sides, 3), dtype=np.uint8)
+    settings = config(outputs={"frog": [30], "ship": [510]})
+    settings["data"]["x"] = pixels.transpose(0, 3, 1, 2)
+    (model,) = prepare(settings).setup.auxiliary
+    published = timm.data.resolve_model_data_config(timm.create_model(NAME))
+    expected = timm.data.create_transform(**published)(Image.fromarray(pixels[0]))
+    found = model.inputs(torch.tensor(settings["data"]["x"][:1]) / 255)[0]
+    torch.testing.assert_close(found, expected, atol=2 / 255 / 0.224, rtol=0)
+
+
+def test_bilinear_resizing_keeps_the_whole_image():
+    settings = config(resize="bilinear", outputs={"frog": [30], "ship": [510]})
+    (model,) = prepare(settings).setup.auxiliary
     expected = logits(X[:2], 224)
     found = model.head(model.body(model.inputs(X[:2])))[:, 0]
     torch.testing.assert_close(found, expected[:, 510] - expected[:, 30], atol=1e-3, rtol=0)
@@ -46,7 +60,7 @@ def test_mismatches_are_explained():
 
 
 def test_a_run_loads_without_the_downloaded_weights(store, monkeypatch):
-    settings = config(size=32, outputs={"frog": [30], "ship": [510]}) | {
+    settings = config(size=32, resize="bilinear", outputs={"frog": [30], "ship": [510]}) | {
         "algorithm": {"biased": True, "lam": 1, "target": {"epochs": 2}},
         "attack": "fgsm",
         "evaluation": {"attacks": ["fgsm"], "certifiers": []},

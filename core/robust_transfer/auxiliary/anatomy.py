@@ -1,7 +1,6 @@
 """Dividing a model into a storable body and its last linear layer."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,17 +17,20 @@ from robust_transfer.nn.tracing import same_outputs, trace
 @torch.no_grad()
 def divide(
     module: nn.Module, x: Tensor, recipe: Mapping[str, Any] | None
-) -> tuple[nn.Module, nn.Linear]:
-    """A body that returns (rows, k), and the linear layer that completes the model.
+) -> tuple[nn.Module, nn.Linear, str]:
+    """A body that returns (rows, k), the linear layer that completes the model, and the reason
+    why the body is not made of known layers, if it is not.
 
     A model that does not end in such a layer is all body. `recipe` is None for a stored model.
     """
     x = x[torch.arange(fixed_rows(module) or len(x)) % len(x)]
     outputs = module(x.clone()).reshape(len(x), -1)
-    graph = module
+    graph, obstacle = module, ""
     if recipe is not None and unknown_layers(module):
-        with suppress(UnknownLayer):
+        try:
             graph = trace(module, x, fixed_rows(module))
+        except UnknownLayer as error:
+            obstacle = str(error)
     if recipe is not None and unknown_layers(graph):
         body, last = _opaque(module, x, recipe)
     else:
@@ -44,9 +46,9 @@ def divide(
     if isinstance(last, nn.Linear) and isinstance(features, Tensor):
         fits = features.shape[1:] == (last.in_features,) and features.dtype == last.weight.dtype
         if fits and same_outputs(last(features), outputs):
-            return body, last
+            return body, last, obstacle
     whole = Opaque(module, recipe) if isinstance(body, Opaque) and recipe else graph
-    return nn.Sequential(whole, Reshape([-1])), linear_layer(torch.eye(outputs.shape[1]))
+    return nn.Sequential(whole, Reshape([-1])), linear_layer(torch.eye(outputs.shape[1])), obstacle
 
 
 def _steps(model: nn.Module) -> list[nn.Module]:

@@ -49,7 +49,9 @@ def input_layers(
     if entry.mean or entry.std:
         layers.append(_normalization(entry.mean or (0.0,), entry.std or (1.0,), shape))
     wanted = entry.shape or found.shape or shape
-    if wanted != shape:
+    if len(shape) == 3 and shape != wanted == (*shape[1:], shape[0]) and not entry.shape:
+        layers.append(Permute((0, 2, 3, 1)))  # the model has its channels last
+    elif wanted != shape:
         # Two image shapes with as many values are not the same pixels in another layout.
         flat = entry.shape or min(len(wanted), len(shape)) == 1 or len(wanted) != len(shape)
         require(

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from robust_transfer.adapter import full_precision
+from robust_transfer.adapter import Adapted, full_precision
 from robust_transfer.auxiliary.anatomy import divide
 from robust_transfer.auxiliary.calling import callable_on
 from robust_transfer.auxiliary.classes import Mismatch, guessed_order, output_map
@@ -100,7 +100,11 @@ def _fitted_to_target(
     x = x[::4] if x[0].numel() > _LARGE_INPUT else x
     found = callable_on(found, x, entry, tasks.train)
     module, outputs = found.module, found.module(x.clone()).reshape(len(x), -1)
-    body, last = divide(module, x, found.recipe)
+    body, last, obstacle = divide(module, x, found.recipe)
+    if found.check and isinstance(module, Adapted) and module.calling.link:
+        found.check(Adapted(module.model, replace(module.calling, link=None)), x)
+    elif found.check:
+        found.check(nn.Sequential(body, last), x)
     head, mismatch = None, None
     try:
         if found.returns == "features":
@@ -123,9 +127,10 @@ def _fitted_to_target(
             "factory": "Loading the run's model will need its factory.",
             "timm": "Loading the run's model will need timm.",
             "huggingface": "Loading the run's model will need transformers.",
+            "onnx": "It is attacked all the same.",
         }[next(iter(found.recipe))]
         doubts.append(
-            f"cannot be read as known layers ({', '.join(unknown)}), so the built-in certifiers "
-            f"may certify nothing. {loading}"
+            f"cannot be read as known layers ({obstacle or ', '.join(unknown)}), so the built-in "
+            f"certifiers may certify nothing. {loading}"
         )
     return Auxiliary(found.name, inputs, body, head, mismatch=mismatch), doubts

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from robust_transfer.adapter import private_copy
 from robust_transfer.adapter.modules import unwrapped
 from robust_transfer.auxiliary import huggingface
+from robust_transfer.auxiliary.onnx_file import OnnxFile
 from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.auxiliary.pipeline_columns import paired_columns
 from robust_transfer.auxiliary.preprocessing import Processor
@@ -46,6 +47,8 @@ class Found:
     processor: Processor | None = None
     """The publisher's preprocessing."""
     returns: Literal["auto", "logits", "features"] = "auto"
+    check: Callable[[nn.Module, Tensor], None] | None = None
+    """Raises InputError unless a module computes the original's outputs on some rows."""
 
 
 def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tasks: Tasks) -> Found:
@@ -81,6 +84,8 @@ def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tas
         )
     if entry.huggingface is not None:
         return _hugging_face(entry.huggingface, entry.resize == "publisher", folders)
+    if entry.onnx is not None:
+        return _onnx(entry.onnx, bool(tasks.train.classes) and entry.returns != "logits")
     if entry.factory is not None:
         module, recipe = call_factory(entry.factory, folders)
         if entry.weights:
@@ -112,6 +117,22 @@ def _hugging_face(name: str, preprocess: bool, folders: Sequence[Path]) -> Found
         preferred={"channels": config.get("num_channels", 3)},
         processor=huggingface.processor_of(place) if preprocess else None,
         returns="logits" if classifies else "features",
+    )
+
+
+def _onnx(path: Path, to_logits: bool) -> Found:
+    file = OnnxFile(path, to_logits)
+    module = file.module()
+    return Found(
+        path.name,
+        module,
+        {"onnx": module.graph},
+        regression=False if file.classes else None,
+        classes=file.classes,
+        shape=file.shape,
+        features=tuple(file.inputs) if len(file.inputs) > 1 else None,
+        returns="logits" if file.gives_logits else "auto",
+        check=file.check,
     )
 
 

@@ -1,4 +1,4 @@
-"""Building a module of unknown layers, from a factory, timm or Hugging Face.
+"""Building a module of unknown layers, from a factory, timm, Hugging Face or ONNX.
 
 Recipes are read back from stored models. So a factory is called with no arguments and never comes
 from Python's own library, and timm is asked only for an architecture on its own list.
@@ -17,6 +17,7 @@ from torch import nn
 from robust_transfer.adapter import Adapted, Calling, private_copy
 from robust_transfer.adapter.modules import unwrapped
 from robust_transfer.auxiliary import huggingface
+from robust_transfer.auxiliary.onnx_model import OnnxModel
 from robust_transfer.auxiliary.preprocessing import Processor
 from robust_transfer.errors import InputError, choices, require
 
@@ -100,6 +101,8 @@ def rebuild(recipe: Mapping[str, Any], folders: Sequence[Path] = ()) -> nn.Modul
         module = build_timm(str(recipe["timm"]), pretrained=False)
     elif "huggingface" in recipe:
         module = huggingface.build(recipe)
+    elif "onnx" in recipe:
+        module = OnnxModel(recipe["onnx"])
     elif "factory" in recipe:
         file = Path(recipe.get("file", {}).get("path", ""))
         if file.is_file() and _digest(file) == recipe["file"]["sha256"]:

@@ -22,6 +22,8 @@ class AuxiliaryConfig:
     """A name such as resnet18.a1_in1k."""
     huggingface: str | None = None
     """An image model's name, such as facebook/dinov2-small, or the folder that it was saved in."""
+    onnx: Path | None = None
+    """An ONNX file."""
     weights: Path | None = None
     """A state dict or safetensors file for `factory`, or in place of timm's own weights."""
     model: Any = None
@@ -62,7 +64,7 @@ class AuxiliaryConfig:
         return {"model": value}
 
     def __post_init__(self) -> None:
-        keys = ("run", "factory", "timm", "huggingface", "model", "sources")
+        keys = ("run", "factory", "timm", "huggingface", "onnx", "model", "sources")
         given = [key for key in keys if getattr(self, key) is not None]
         require(
             len(given) == 1 or given == ["factory", "model"],
