@@ -14,10 +14,11 @@ algorithm:
     ramp: 0.15
     clean_weight: 0.4
     lam: 0.0003
-  target: {objective: certified, lam: 0.003, min_steps: 100}
+  source_prior: true
+  target: {objective: certified, lam: 0.01, min_steps: 100}
 bounds: [auto, new_task]
 baselines:
-  scratch: {algorithm: scratch}
+  scratch: {algorithm: {name: scratch, target: {lam: 0.003}}}
   non_robust:
     algorithm:
       source: {objective: standard, min_steps: 300}

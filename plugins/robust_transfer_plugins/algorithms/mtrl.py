@@ -23,7 +23,7 @@ from robust_transfer.contracts import (
     traits_of,
 )
 from robust_transfer.errors import require
-from robust_transfer.nn import MultiTask
+from robust_transfer.nn import MultiTask, chain
 from robust_transfer.nn.parts import multitask_parts, split_head
 from robust_transfer.solvers import deal_folds, search_penalty
 from robust_transfer.solvers.heads import (
@@ -33,6 +33,7 @@ from robust_transfer.solvers.heads import (
     head_solver,
     train_heads,
 )
+from robust_transfer_plugins.algorithms.heads.prior import prior_root, with_prior, without_prior
 from robust_transfer_plugins.algorithms.heads.ranking import rank_tasks
 
 _USUAL_LAM = 1e-3
@@ -74,6 +75,9 @@ class MTRL:
     lam_grid: tuple[float, ...] = _LAM_GRID
     """The penalties to try. The default grid extends when the best value is at one of its ends."""
     folds: int = 5
+    source_prior: bool = False
+    """Let the penalty favour heads that are combinations of the source heads, which helps when many
+    sources ask related questions. It takes two sources, and no `head.norm_limit`."""
 
     claims: ClassVar[tuple[str, ...]] = (
         *(f"mtrl_theorem_{number}" for number in range(1, 9)),
@@ -135,6 +139,16 @@ class MTRL:
 
     def adapt(self, transferred: MultiTask | None, target_train: Task, fit: Fit) -> nn.Module:
         body = copy.deepcopy(transferred.body if transferred else fit.body([target_train]))
+        heads = self.source_parts(transferred).heads if self.source_prior else ()
+        if len(heads) < 2 or fit.setup.head.norm_limit:
+            if self.source_prior:
+                fit.warn("source_prior is ignored: it takes two source heads and no norm limit.")
+            return self._with_head(body, target_train, fit)
+        root = prior_root(heads)
+        fitted = self._with_head(with_prior(body, root), target_train, fit)
+        return without_prior(body, root, chain(fitted)[-1])
+
+    def _with_head(self, body: nn.Module, target_train: Task, fit: Fit) -> nn.Module:
         training = self.target.with_lam(self.target.lam_or_usual)
         solver: HeadSolver = (
             head_solver(body.eval(), target_train, training, fit)
