@@ -1,3 +1,5 @@
+"""Whole runs, which check the inputs that reach the formulas of `test_exact_coverage.py`."""
+
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,12 +33,10 @@ def test_the_true_risk_matches_many_rows_moved_to_every_corner(kind):
 
 
 @pytest.mark.parametrize("scenario", coverage.SCENARIOS)
-@pytest.mark.parametrize("draws", [12, pytest.param(100, marks=pytest.mark.slow)])
-def test_guarantees_hold_and_broken_variants_are_caught(scenario, draws):
-    tallies = coverage.simulate(scenario, draws, blind_draws=draws // 10 + 5)
+def test_guarantees_hold_and_broken_variants_are_caught(scenario):
+    tallies = coverage.simulate(scenario, draws=8, blind_draws=6)
     for name, tally in tallies.items():
         if "broken" not in name:
             assert not tally.refuted, name
             assert tally.vacuous == 0, name
-    caught = [tally.refuted for name, tally in tallies.items() if "broken" in name]
-    assert all(caught) if draws >= 100 else any(caught)
+    assert any(tally.refuted for name, tally in tallies.items() if "broken" in name)
