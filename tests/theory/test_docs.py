@@ -8,7 +8,8 @@ from robust_transfer.theory.formulas import FORMULAS
 
 ROOT = Path(__file__).parents[2]
 PAGES = "\n".join(
-    (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("theory.md", "guarantees.md")
+    (ROOT / "docs" / name).read_text(encoding="utf-8")
+    for name in ("theory.md", "errata.md", "guarantees.md")
 )
 
 

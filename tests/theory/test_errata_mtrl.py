@@ -1,4 +1,4 @@
-"""Where MTRL's printed formulas mislead, and a tempting shortcut in PAC-Bayes that does too."""
+"""Notes on the use of MTRL's formulas, and a tempting shortcut in PAC-Bayes that errs low."""
 
 import math
 
@@ -12,7 +12,7 @@ from robust_transfer.theory.solve import smallest_sample_size
 
 
 @pytest.mark.parametrize("slope", [0.01, 30.0])
-def test_theorem_8_without_its_square_root_has_another_fixed_point(slope):
+def test_theorem_8_needs_its_square_root_to_give_theorem_5(slope):
     def local_complexity(level):
         return mtrl_attack.theorem_8_local_complexity(risk_level=level, slope=slope)
 
@@ -22,7 +22,7 @@ def test_theorem_8_without_its_square_root_has_another_fixed_point(slope):
     assert as_printed == pytest.approx(theorem_5 / slope)
 
 
-def test_printed_inflated_size_is_less_than_one_point_for_a_weak_attack():
+def test_the_informal_inflated_size_needs_a_radius_above_the_cover_s_scale():
     sample = {"samples": 100, "lipschitz": 1, "loss_bound": 1}
     ball = {"dimension": 20, "radius": 0.001}
     assert covering.log_inflated_size_printed(checked=False, **sample, **ball) < 0

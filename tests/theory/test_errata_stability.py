@@ -1,7 +1,8 @@
-"""Counterexamples to HTL Theorem 2.1 and to the results on PSAT.
+"""HTL Theorem 2.1 and the results on PSAT: counterexamples, slips in proofs and notes on use.
 
-Several use one model: x = 1, y = +-1 and the loss ``(1 - y w)^2 / 2``, with no attack and w0 = 0.
-There H = 1 and Phi0 = 1/2, and on ``|w| <= 1`` the loss has L = M = 2 and gradient variance <= 1.
+Several use one model. It outputs its weight w whatever the input, so H_z = 0 and the attack may
+have any radius. Labels are +-1 and w0 = 0. The loss is ``(1 - y w)^2 / 2`` wherever training goes,
+and `phi` continues it so that the paper's assumptions hold for every w.
 """
 
 import itertools
@@ -19,14 +20,45 @@ QUADRATIC = {
     "initial_objective": 0.5,
     "gradient_variance": 1,
     "smoothness": 1,
-    "input_smoothness": 1,
-    "radius": 0,
+    "input_smoothness": 0,
+    "radius": 0.1,
     "regularization": REGULARIZATION,
 }
+LOSS = {"lipschitz": 2, "loss_bound": 4}
 
 
-def train(labels, step_constant):
-    weight = 0.0
+def phi(margin):
+    return np.clip(1 - margin, 0, 2) ** 2 / 2 + 2 - np.clip(3 + margin, 0, 2) ** 2 / 2
+
+
+def assert_assumption_1(loss, loss_bound, smoothness):
+    """The loss is bounded, decreasing and smooth. Returns its slopes on a symmetric grid."""
+    margins, step = np.linspace(-6, 6, 1201, retstep=True)
+    values = loss(margins)
+    slopes = np.diff(values) / step
+    assert 0 <= values.min() <= values.max() <= loss_bound and slopes.max() <= 1e-12
+    assert np.abs(np.diff(slopes) / step).max() <= smoothness + 1e-6
+    return slopes
+
+
+def assert_hypotheses_of_theorem_4_2(step_constant, samples):
+    """Assumptions 1, 3 and 4, and the ranges of c, lam and n. Lemma 4.1 has the same ones."""
+    smoothness = QUADRATIC["smoothness"]
+    slopes = assert_assumption_1(phi, LOSS["loss_bound"], smoothness)
+    assert np.abs(slopes).max() <= LOSS["lipschitz"]
+    between_the_labels = np.abs(slopes + slopes[::-1])
+    assert between_the_labels.max() ** 2 / 4 <= QUADRATIC["gradient_variance"] + 1e-9
+    assert phi(0) == QUADRATIC["initial_objective"]
+    assert 0 < step_constant < min(1, 1 / smoothness) and samples >= 33
+    assert 2 * smoothness + 1 < REGULARIZATION
+    # A step averages w, the label and 0, so w stays where phi is the quadratic.
+    for weight, label in itertools.product([-1, 1], repeat=2):
+        assert abs(train([label], step_constant, weight)) <= 1
+    inside = np.linspace(-1, 1, 21)
+    assert phi(inside) == pytest.approx((1 - inside) ** 2 / 2)
+
+
+def train(labels, step_constant, weight=0.0):
     for step, label in enumerate(labels, start=1):
         weight = psat.proximal_step(
             weights=weight,
@@ -59,6 +91,14 @@ def test_closed_form_of_the_counterexamples_is_what_psat_computes(step_constant)
 
 @pytest.mark.parametrize(("samples", "failure"), [(100, 0.18), (1000, 0.39), (10_000, 0.46)])
 def test_theorem_2_1_fails_for_a_learner_that_ignores_its_data(samples, failure):
+    """It always outputs 1, and the labels are fair coins."""
+
+    def loss(margin):
+        return (1 - np.sin(np.pi / 2 * np.clip(margin, -1, 1))) / 2
+
+    assert_assumption_1(loss, loss_bound=1, smoothness=np.pi**2 / 8)
+    assert (loss(1), loss(-1)) == (0, 1)
+
     def failure_probability(bound):
         gap = bound(first_moment=0, second_moment=0, loss_bound=1, samples=samples, delta=DELTA)
         return stats.binom.cdf(math.ceil(samples * (0.5 - gap.total)) - 1, samples, 0.5)
@@ -81,8 +121,9 @@ def test_printed_first_order_stability_is_zero_for_a_learner_that_overfits():
 
 def test_theorem_4_2_fails_on_a_large_sample():
     samples, c, positive, low_weight = 10**9, 0.5, 0.8, 0.12
+    assert_hypotheses_of_theorem_4_2(c, samples)
     bound = psat_gap.theorem_4_2_gap_printed(
-        steps=samples, samples=samples, lipschitz=2, loss_bound=2, delta=DELTA, **QUADRATIC
+        steps=samples, samples=samples, delta=DELTA, **LOSS, **QUADRATIC
     ).total
     # The gap is w (mean label - E y). Chebyshev shows that w is almost surely above `low_weight`;
     # influence rises with the step, so the last one bounds the variance.
@@ -95,20 +136,20 @@ def test_theorem_4_2_fails_on_a_large_sample():
     assert lucky_labels - weight_is_low > 6 * DELTA
 
 
-def test_theorem_4_2_has_a_floor_under_attack():
+def test_theorem_4_2_has_the_floor_under_attack_that_the_authors_state():
     bound = psat_gap.theorem_4_2_gap_printed(
         steps=1e30,
         samples=1e30,
-        lipschitz=2,
-        loss_bound=2,
         delta=DELTA,
-        **QUADRATIC | {"radius": 0.1},
+        **LOSS,
+        **QUADRATIC | {"input_smoothness": 1},
     )
     assert bound.total == pytest.approx(4 * 2 * 0.1 * 4.5 / 2.5)
 
 
 def test_lemma_4_1_second_moment_fails_for_a_small_step_constant():
     samples = 10**9
+    assert_hypotheses_of_theorem_4_2(0.02, samples)
     # Fair labels differ by 2 half of the time. The first rows alone exceed the claim.
     at_least = 2 * np.sum(influence(np.arange(1, 10_001), samples, 0.02) ** 2) / samples
     claim = psat.lemma_4_1_squared_distance_printed(steps=samples, samples=samples, **QUADRATIC)
@@ -156,7 +197,7 @@ def test_theorem_4_3_last_line_can_undercut_the_line_it_relaxes(regularization, 
     assert (last_line < psat_gap.theorem_4_3_expected_gap(**case)) == too_small
 
 
-def test_lemma_b1_fails_if_the_radius_is_in_another_norm():
+def test_lemma_b1_needs_the_radius_in_the_norm_of_its_constant():
     dimension, radius = 400, 0.05
     weights = np.full(dimension, 1e-6)
     constants = linear.logistic_constants(input_norm=1, weight_norm=np.linalg.norm(weights))

@@ -101,12 +101,12 @@ def log_inflated_size_printed(
     scale_constant: float = 1.0,
     checked: bool = True,
 ) -> float:
-    """Return the log inflated size for a ball in the form that MTRL prints.
+    """Return the log inflated size for a ball by the informal remark in MTRL's section 3.
 
     ``log N + d log(3 Delta / s) = log N + d log(12 c sqrt(N) L Delta / (e b))``.
 
-    Erratum: this counts a cover only while ``s <= Delta``. For a weak attack it claims fewer points
-    than the sample began with; ``checked=False`` shows that value. Use `log_inflated_size`.
+    It counts a cover only while ``s <= Delta``. For a weaker attack it can give fewer points than
+    the sample began with; ``checked=False`` shows that value. `log_inflated_size` always holds.
     """
     require_count(dimension=dimension)
     require_positive(radius=radius)

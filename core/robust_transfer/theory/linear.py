@@ -51,8 +51,8 @@ def robust_squared_error(
 ) -> Floats:
     """Return the largest squared error under attack, ``(|w.x - y| + alpha ||w||_q)^2``.
 
-    Erratum: HTL perturbs against the label, which lowers the error once ``y w.x > 1``. The worst
-    perturbation follows the sign of the residual.
+    The worst perturbation follows the sign of the residual. HTL perturbs against the label, which
+    is the same while ``y w.x <= 1``, the range that it assumes.
     """
     outputs, reach = _outputs_and_reach(weights, inputs, radius, order)
     return np.square(np.abs(outputs - finite_array(targets, "targets")) + reach)

@@ -125,7 +125,7 @@ def theorem_8_local_complexity(*, risk_level: float, slope: float) -> float:
     ``sqrt(r) K``, for r = `risk_level` and K = `slope` from `local_slope`. Theorem 6 is the case
     where K is taken at ``N = n t`` and ``lipschitz = L_head L_representation``.
 
-    Erratum: the paper's statements omit ``sqrt(r)``, and so lead to a different fixed point.
+    Our scan of the paper shows no ``sqrt(r)``, but its proof gives one and Theorem 5 needs it.
     """
     require_non_negative(risk_level=risk_level, slope=slope)
     return math.sqrt(risk_level) * slope

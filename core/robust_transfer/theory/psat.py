@@ -68,7 +68,7 @@ def require_step_constant(*, step_constant: float, smoothness: float) -> None:
 def log_steps(*, steps: float) -> float:
     """Return ``lT = max(log T, (1 + 1/2 + ... + 1/T) / 2)``, which is ``log T`` from T = 3 on.
 
-    Erratum: the paper bounds the harmonic sum by ``2 log T``, which fails at T = 1 and 2.
+    The paper bounds the harmonic sum by ``2 log T``, which is too small at T = 1 and 2.
     """
     require_count(steps=steps)
     harmonic = float(scipy.special.digamma(float(steps) + 1)) + np.euler_gamma
@@ -204,7 +204,7 @@ def lemma_4_1_squared_distance_printed(
     ``(1 + lam)^2 (8 (H + 2)^2 a^2 + (32 H Phi0 + (64 nu2 + 16 a^2) lT) / n) / V``, with V the
     `second_moment_scale`.
 
-    Erratum: with a small step constant, early rows are forgotten far more slowly than ``1 / T``.
+    Counterexample: with a small step constant, early rows are forgotten more slowly than ``1 / T``.
     """
     require_non_negative(
         initial_objective=initial_objective,

@@ -43,8 +43,8 @@ def theorem_4_2_gap_printed(
         + 8 L (1 + lam) sqrt(2 (H Phi0 + (4 nu2 + a^2) lT) l / (n V))
         + L (1 + lam) (H + 2) sqrt(32 a^2 l / V) + 1.5 M l / n
 
-    Erratum: it is built on Theorem 2.1, and with no attack it falls faster than the true gap's
-    ``1 / sqrt(n)``. Under attack, its first term has a floor that no sample size removes.
+    It is built on Theorem 2.1. Counterexample: where ``a = 0`` it falls faster than the true gap's
+    ``1 / sqrt(n)``. Otherwise it has a floor that no sample size removes, as the authors state.
     """
     require_non_negative(lipschitz=lipschitz)
     require_positive(loss_bound=loss_bound)
@@ -102,8 +102,8 @@ def theorem_4_3_expected_gap(
     `printed` gives the last line instead: ``U = 4 L G / lam``, and 4 for both leading factors.
     Neither is a guarantee: the proof tunes a burn-in time as if it could be any positive number.
 
-    Erratum: the last line should relax the one before it, but can be the smaller once
-    ``lam > H / 2``.
+    The last line should relax the one before it, but has lam in place of ``H - lam``, and so can
+    be the smaller once ``lam > H / 2``.
     """
     scale = gradient_scale(
         initial_objective=initial_objective,

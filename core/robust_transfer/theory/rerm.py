@@ -1,7 +1,7 @@
 """The main results on A-RERM: HTL Theorems 3.1, 3.2 and A.7. Symbols are as in `rerm_complexity`.
 
-They rest on Theorem A.5, which has counterexamples, or on its proof, so they are evaluated as
-published and promise nothing. `stability.convex_rerm_gap` is the guarantee for this algorithm.
+No counterexample to them is known. But they rest on Theorem A.5, which has some, or on its proof,
+so they are evaluated as published. `stability.convex_rerm_gap` is the guarantee for this algorithm.
 
 Theorem 3.2 compares with the best h that has ``||h||^2 <= tau`` (`hypothesis_penalty`), using::
 
@@ -38,9 +38,10 @@ def theorem_3_1_gap(
     delta: float,
     strong_convexity: float = 2.0,
 ) -> Terms:
-    """Evaluate the robust generalisation gap of a kernel model (Theorem 3.1).
+    """Evaluate the absolute robust generalisation gap of a kernel model (Theorem 3.1).
 
-    Theorem A.1 with R from Theorem A.5 and ``r = La``: the proof's form, with its constants.
+    Theorem A.1 with R from Theorem A.5 and ``r = La``: the proof's form, with its constants. The
+    statement is two-sided, and these are the constants of the side that the proof shows.
     """
     complexity = theorem_a5_complexity(
         auxiliary_risk=auxiliary_risk,
@@ -112,7 +113,8 @@ def theorem_3_2_regularization(
 ) -> float:
     """Return the proof's choice ``lam* = sqrt((Z + sqrt(Z M l / n)) / tau)`` (Theorem 3.2).
 
-    Errata: lam* does not minimise `theorem_3_2_excess_risk`, and it is 0 when ``La = 0``.
+    The theorem gives lam only up to constants, so this need not minimise
+    `theorem_3_2_excess_risk`. It is 0 when ``La = 0``.
     """
     require_non_negative(auxiliary_risk=auxiliary_risk, mixing_penalty=mixing_penalty)
     require_positive(hypothesis_penalty=hypothesis_penalty)
@@ -144,8 +146,8 @@ def theorem_3_2_excess_risk_printed(
         + (La^(1/4) + (La rho)^(1/8)) (M l J tau^2)^(1/4) / n^(3/8)
         + 3 sqrt(La M l / n) + 2 M l / n
 
-    Erratum: constants were lost on the way, so this can fall below what `theorem_3_2_excess_risk`
-    gives at any lam.
+    The theorem is stated up to constants, and this line drops some. So it can fall below what
+    `theorem_3_2_excess_risk` gives at any lam.
     """
     require_non_negative(auxiliary_risk=auxiliary_risk, mixing_penalty=mixing_penalty)
     require_positive(hypothesis_penalty=hypothesis_penalty)

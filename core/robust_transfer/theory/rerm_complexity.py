@@ -11,7 +11,7 @@ La      auxiliary_risk         population robust loss of f_aux
 rho     mixing_penalty         bound on the penalty Psi(beta)
 H       smoothness             of phi
 M       loss_bound             known in advance; the largest loss observed will not do
-kappa   kernel_bound           bound on k(x, x) over PERTURBED inputs
+kappa   kernel_bound           bound on k(x, x) over the domain, perturbed inputs included
 C       auxiliary_bound        bound on each auxiliary model's output over the same inputs
 sigma   strong_convexity       of the penalty on h; 2 for ``||h||^2``
 ======  =====================  ==========================================================
@@ -93,9 +93,9 @@ def theorem_a5_complexity(
         4 sqrt(3 H) (kappa + sigma C) (1 + sqrt(H kappa / lam))
         * (La / sqrt(lam) + sqrt(La rho)) / sqrt(n sigma)
 
-    Errata: under attack, a narrow Gaussian kernel has a complexity that does not fall with n. With
-    no attack the bound still fails for small kappa, where the true value goes as ``sqrt(kappa)``.
-    For a linear model it fails if kappa is taken over clean inputs only.
+    The class has no limit on its risk. Counterexamples: under attack, a narrow Gaussian kernel has
+    a complexity that does not fall with n, if the dimension grows with n. The bound also fails for
+    small kappa, where the true value goes as ``sqrt(kappa)``.
     """
     require_non_negative(auxiliary_risk=auxiliary_risk, mixing_penalty=mixing_penalty)
     require_positive(regularization=regularization)

@@ -23,9 +23,8 @@ def theorem_2_1_gap_printed(
 ) -> Terms:
     """Evaluate Theorem 2.1 as printed: ``mu1 + sqrt(4 l mu2) + 1.5 M l / n``. Not a valid bound.
 
-    Erratum: a learner that ignores its data has ``mu1 = mu2 = 0``, yet its gap is of order
-    ``1 / sqrt(n)``. The paper's definition also makes mu1 zero for every learner. Use
-    `on_average_gap`.
+    HTL quotes it from Kuzborskij (2018). Counterexample: a learner that ignores its data has
+    ``mu1 = mu2 = 0``, yet its gap is of order ``1 / sqrt(n)``. Use `on_average_gap`.
     """
     require_non_negative(first_moment=first_moment, second_moment=second_moment)
     require_positive(loss_bound=loss_bound)
