@@ -22,6 +22,7 @@ DIGITS = {
     "train_size": 1560,
     "share_images": False,
 }
+DIVERSE = {"diversity": 1, "diversity_slack": 0}
 
 
 def auto(**changes):
@@ -94,17 +95,16 @@ def test_real_data_a_finite_threat_and_the_estimators_that_retrain():
     config = auto(data=DIGITS, threat="transformations", attack="auto", representation="mlp")
     config["algorithm"] = {"name": "mtrl", "source": {"epochs": 20}, "solver": "gradient"}
     config["algorithm"]["target"] = {"epochs": 1, "lam": 0.001}
-    config["bounds"] = ["mtrl_theorem_3", "mtrl_theorem_4"]
+    config["bounds"] = ["mtrl_theorem_3", {"name": "mtrl_theorem_4", **DIVERSE}]
     records = bounds_of(config)
     third = records["mtrl_theorem_3"]
     size = math.log(180) + third["arguments"]["log_covering"]
     assert third["terms"]["log_inflated_size"] == pytest.approx(size) and size < 12
-    assert records["mtrl_theorem_4"]["empirical"] is None
-    assert "evaluation.best_in_class" in records["mtrl_theorem_4"]["reason"]
+    assert "a head on the same features" in records["mtrl_theorem_4"]["measurement"]["note"]
     assert records["mtrl_theorem_4"]["inputs"]["target/comparator_risk"]["rows"] == "heldout"
 
     records = bounds_of(config, "evaluation.best_in_class=true", "evaluation.stability_refits=2")
-    assert_logged(records, config["bounds"])
+    assert_logged(records, ["mtrl_theorem_3", "mtrl_theorem_4"])
     assert "more data" in records["mtrl_theorem_4"]["measurement"]["note"]
     assert stored_quantities()["stability/distance"]["value"] > 0
 

@@ -154,6 +154,6 @@ def test_html(awkward, page):
         "sound risk ≥ 0.312 0.25 guarantee proved, if the rows are independent",
         "hopeful risk ≤ 0.313 0.25 no guarantee proved; it holds only on average over samples; "
         "assumes: diverse tasks",
-        "loose risk ≤ 7 0.25 vacuous ≤ 1 holds anyway; it is refuted",
+        "loose risk ≤ 7 0.25 vacuous ≤ 1 holds anyway; it has a counterexample",
         "withheld risk – – no number violated: convex loss",
     ]

@@ -16,8 +16,8 @@ _STYLES = {
     "guaranteed": ("guarantee", "#009E73", "s"),
     "proved": ("proved, but no guarantee here", "#0072B2", "D"),
     "unknown_constants": ("unknown constants", "#E69F00", "^"),
-    "as_published": ("incomplete proof", "#CC79A7", "v"),
-    "refuted": ("refuted", "#D55E00", "X"),
+    "as_published": ("proof not confirmed", "#CC79A7", "v"),
+    "refuted": ("has a counterexample", "#D55E00", "X"),
 }
 
 

@@ -51,10 +51,19 @@ def _gap(run: RunView) -> Quantity:
     return Quantity(gap.value, "estimate", gap.interval, errs=gap.errs, note=note)
 
 
+def _absolute_gap(run: RunView) -> Quantity:
+    """Noise in the held-out mean raises the size of a gap that is near 0, so it errs up."""
+    gap = run.get("target/gap")
+    low, high = gap.interval or (gap.value, gap.value)
+    interval = (max(low, -high, 0.0), max(high, -low))
+    return Quantity(abs(gap.value), "estimate", interval, errs="up", note=f"|{gap.note}|")
+
+
 MEASURED: dict[str, Callable[[RunView], Quantity]] = {
     "input/dimension": lambda run: Quantity(prod(run.outline.shape), "exact"),
     "source/tasks": lambda run: Quantity(run.outline.sources, "exact"),
     "target/gap": _gap,
+    "target/absolute_gap": _absolute_gap,
     **{f"{split}/rows": partial(_rows, split) for split in get_args(Split)},
     **{
         f"{split}/{level}_{measure}": partial(_mean, split, level, measure)

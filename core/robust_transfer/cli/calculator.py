@@ -17,7 +17,7 @@ from robust_transfer.theory.terms import Terms
 WORTH = {
     "proved": "proved, under its conditions",
     "unknown_constants": "no guarantee: its constants are unknown",
-    "as_published": "no guarantee: its proof is not complete",
+    "as_published": "no guarantee: its proof is not confirmed",
     "refuted": "no guarantee: it has a counterexample",
 }
 _DEFAULTS = {"delta": 0.05}

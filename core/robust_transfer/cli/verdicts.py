@@ -9,12 +9,13 @@ from rich.console import Console
 from robust_transfer.theory.rounding import outwards
 
 Record = Mapping[str, Any]
-_MAX_LINES = 3
+_MAX_LINES, _MAX_NAMES = 3, 2
 _DOUBTS = {
     "unknown_constants": "unknown constants",
-    "as_published": "incomplete proof",
-    "refuted": "refuted",
+    "as_published": "proof not confirmed",
+    "refuted": "has a counterexample",
 }
+_ERRS = {"down": " (tends to be too low)", "up": " (tends to be too high)"}
 
 
 def print_bounds(console: Console, bounds: Sequence[Record]) -> None:
@@ -22,19 +23,23 @@ def print_bounds(console: Console, bounds: Sequence[Record]) -> None:
     shown = [bound for bound in bounds if bound["name"] != "holdout"]
     numbers = [bound for bound in shown if bound["theoretical"] is not None]
     withheld = [bound for bound in shown if bound["theoretical"] is None]
-    others = [bound for bound in numbers if not bound["guaranteed"]]
-    vacuous = sum(bool(bound["vacuous"]) for bound in others)
+    useful = [bound for bound in numbers if not bound["vacuous"]]
     sections = {
-        "Guaranteed, each on its own, if the rows are fresh, independent draws:": _guarantees(
-            [bound for bound in numbers if bound["guaranteed"]]
+        "Guaranteed, each on its own, if the rows are fresh, independent draws:": [
+            f"{_claim(b)} ({b['name']}); {_measured(b)}" for b in useful if b["guaranteed"]
+        ],
+        "Theorems that give a number, but no guarantee:": _by_quantity(
+            [bound for bound in useful if not bound["guaranteed"]]
         ),
-        f"Theorems that guarantee nothing here ({vacuous} of {len(others)} are too loose to say "
-        "anything):": _by_quantity(others),
         "No number:": _by_reason(withheld),
     }
     for heading, lines in sections.items():
         if lines:
             console.print("\n  ".join([heading, *lines]), soft_wrap=True)
+    if vacuous := [bound["name"] for bound in numbers if bound["vacuous"]]:
+        console.print(
+            f"Vacuous here, so too loose to say anything: {_names(vacuous)}.", soft_wrap=True
+        )
     if shown:
         figure = " and bounds.png" if numbers else ""
         console.print(f"Every bound is in the run's result.json{figure}.\n")
@@ -47,14 +52,14 @@ def _claim(bound: Record) -> str:
 
 def _measured(bound: Record) -> str:
     if bound["empirical"] is not None:
-        return f"measured {bound['empirical']:.3g}"
+        errs = (bound.get("measurement") or {}).get("errs", "")
+        return f"measured {bound['empirical']:.3g}{_ERRS.get(errs, '')}"
     return f"not measured: {bound['reason']}" if bound["reason"] else "not measured"
 
 
-def _guarantees(bounds: Sequence[Record]) -> list[str]:
-    lines = [f"{_claim(b)} ({b['name']}); {_measured(b)}" for b in bounds if not b["vacuous"]]
-    vacuous = ", ".join(bound["name"] for bound in bounds if bound["vacuous"])
-    return lines + [f"vacuous here: {vacuous}"] * bool(vacuous)
+def _names(names: Sequence[str]) -> str:
+    rest = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _doubt(bound: Record) -> str:

@@ -24,11 +24,11 @@ class EvaluationConfig:
     sign_draws: int = 2
     """Pairs of sign vectors behind a network's Rademacher complexity. Heads get 8 times more."""
     stability_refits: int = 0
-    """Measure stability by adapting again on this many samples, each with one row replaced."""
+    """Measure stability on this many samples, each with one row replaced. 0: two, if needed."""
     diversity_pool: int = 0
     """Measure task diversity by refitting every head on this many damaged representations."""
     best_in_class: bool = False
-    """On real data, measure excess risk against models that also learn from held-out rows."""
+    """On real data, measure excess risk by adapting again on more rows, not by a new head."""
 
     def __post_init__(self) -> None:
         require(0 < self.delta < 1, f"delta must lie between 0 and 1, not {self.delta}.")

@@ -10,8 +10,8 @@ from robust_transfer.theory.rounding import outwards
 Record = Mapping[str, Any]
 _DOUBTS = {
     "unknown_constants": "its constants are unknown",
-    "as_published": "its published proof has a gap",
-    "refuted": "it is refuted",
+    "as_published": "its published proof is not confirmed",
+    "refuted": "it has a counterexample",
 }
 
 

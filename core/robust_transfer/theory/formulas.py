@@ -152,7 +152,7 @@ FORMULAS: dict[str, Formula] = {
         formulas_mtrl.inflated_size, "log size of the inflated sample", _UNKNOWN
     ),
     "htl_theorem_2_1": Formula(_on_average_gap, _GAP, "refuted", fixed={"printed": True}),
-    "htl_theorem_3_1": Formula(rerm.theorem_3_1_gap, _GAP, "as_published"),
+    "htl_theorem_3_1": Formula(rerm.theorem_3_1_gap, f"absolute {_GAP}", "as_published"),
     "htl_theorem_3_2": Formula(rerm.theorem_3_2_excess_risk, _EXCESS, "as_published"),
     "htl_theorem_3_2_printed": Formula(
         rerm.theorem_3_2_excess_risk_printed, _EXCESS, "as_published"
@@ -160,8 +160,10 @@ FORMULAS: dict[str, Formula] = {
     "htl_lambda_star": Formula(rerm.theorem_3_2_regularization, "lam*", "as_published"),
     "htl_theorem_a1": Formula(rerm_complexity.theorem_a1_gap, _GAP, "proved"),
     "htl_lemma_a3": Formula(_norm_bound, "norm of the hypothesis", "proved"),
-    "htl_theorem_a5": Formula(rerm_complexity.theorem_a5_complexity, _LOCAL, "refuted", _MEAN),
-    "htl_theorem_a6": Formula(rerm_complexity.theorem_a6_complexity, _LOCAL, "as_published", _MEAN),
+    "htl_theorem_a5": Formula(rerm_complexity.theorem_a5_complexity, _COMPLEXITY, "refuted", _MEAN),
+    "htl_theorem_a6": Formula(
+        rerm_complexity.theorem_a6_complexity, _COMPLEXITY, "as_published", _MEAN
+    ),
     "htl_theorem_a7": Formula(rerm.theorem_a7_gap, _GAP, "as_published"),
     "htl_lemma_b4": Formula(psat.lemma_b4_gradient_norm, "robust gradient norm", "proved", _MEAN),
     "htl_lemma_4_1": Formula(psat.lemma_4_1_distance, "parameter distance", "proved", _MEAN),

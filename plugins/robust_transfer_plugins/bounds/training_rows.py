@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from robust_transfer.contracts import BoundValue, Condition, Quantity, RunOutline, Unavailable
 from robust_transfer.theory.formulas import FORMULAS
 from robust_transfer.theory.terms import Terms
 
 MEASURED = "heldout/certified_error"
+_NOTE = "the share of held-out rows with no certificate"
 
 
 def conditions_of(quantities: Mapping[str, Quantity], run: RunOutline) -> dict[str, bool]:
@@ -37,11 +39,12 @@ def guarantee(
         value = FORMULAS[formula](**arguments)
     measured = None
     with suppress(Unavailable):
-        measured = quantities[MEASURED].value
+        measured = replace(quantities[MEASURED], errs="up", note=_NOTE)
     return BoundValue(
         quantity="robust error",
         theoretical=None if value is None else float(value),
-        empirical=measured,
+        empirical=measured and measured.value,
+        measurement=measured,
         validity="proved",
         mode="high_probability",
         trivial=1.0,

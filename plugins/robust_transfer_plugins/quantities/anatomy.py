@@ -1,5 +1,6 @@
 """A run's parts in the form that the theorems on one real output speak of."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,7 @@ BATCH_ROWS = 256
 HEAD_DRAWS = 8
 """Heads are cheap, so they get this many times `evaluation.sign_draws`."""
 _EXACT_ROWS, _SEARCHED_ROWS, _MOST_VALUES = 2048, 128, 2**24
+_MOST_SEARCHED_VALUES = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,16 +69,25 @@ def training_inputs(run: RunView) -> Tensor:
     return run.tensors(some_rows(run.train, _SEARCHED_ROWS, run.generator("inputs")))[0]
 
 
-def heads_on(run: RunView, parts: Anatomy, task: Task) -> HeadClass:
-    """The heads on the model's features, for as many of the task's rows as are cheap."""
+def cheap_rows(parts: Anatomy, task: Task, many: bool = False) -> int:
+    """How many rows are cheap to attack. With `many`, a network gets more if they are narrow."""
+    values = _MOST_VALUES if parts.affine else _MOST_SEARCHED_VALUES * many
+    return max(_SEARCHED_ROWS, min(_EXACT_ROWS, values // math.prod(task.shape)))
+
+
+def heads_on(run: RunView, parts: Anatomy, task: Task, many: bool = False) -> HeadClass:
+    """The heads on the model's features, for as many of the task's rows as are cheap.
+
+    With `many`, a shorter search for the worst case pays for more rows.
+    """
     setup, generator = run.outline.setup, run.generator("heads")
-    rows = min(_EXACT_ROWS, _MOST_VALUES // task.x[0].numel()) if parts.affine else 0
     return head_class(
         body=parts.body,
-        task=some_rows(task, max(rows, _SEARCHED_ROWS), generator),
+        task=some_rows(task, cheap_rows(parts, task, many), generator),
         threat=setup.threat,
         loss=setup.loss,
         generator=generator,
         auxiliary=parts.auxiliary,
         aim=parts.head,
+        aim_only=many,
     )

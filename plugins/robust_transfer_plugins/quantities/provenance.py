@@ -43,6 +43,14 @@ def carried_to_all_rows(estimate: Estimate, used: float, count: float, rows: Row
     return estimated(estimate.scaled(math.sqrt(used / count)), rows, note)
 
 
+def floor_on_all_rows(estimate: Estimate, used: int, count: int, rows: Rows) -> Quantity:
+    """A measured complexity that assumes no rate. More rows never lower the best sum of signs."""
+    note = f"by fitting signs on all {count:,} rows"
+    if used < count:
+        note = f"by fitting signs on {used:,} of {count:,} rows, and counting 0 for the others"
+    return estimated(estimate.scaled(used / count), rows, note)
+
+
 def beside(run: RunView, *names: str) -> None:
     """Also compute cheap estimates that no bound reads, but that show how tight another is."""
     for name in () if run.outline.facts.get("unfinished") else names:

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from robust_transfer.contracts import RunView, Unavailable
+from robust_transfer.contracts import RunView, Task, Unavailable
 from robust_transfer_plugins.quantities.estimators.stability import (
     Stability,
     all_weights,
@@ -14,12 +14,13 @@ from robust_transfer_plugins.quantities.provenance import estimated
 from robust_transfer_plugins.quantities.table import Provider, Table
 
 _NOTE = "by adapting again with a held-out row in place of a training row"
+_FEWEST_REFITS = 2
 
 
 def _measured(run: RunView) -> Stability:
     facts = run.outline.facts
-    if not run.effort.stability_refits:
-        raise Unavailable("it takes evaluation.stability_refits")
+    if facts.get("unfinished"):
+        raise Unavailable("it takes new fits, which wait for the end of training")
     if facts.get("class_depends_on_rows"):
         raise Unavailable("the features change with the rows, so two fits' weights do not compare")
 
@@ -29,11 +30,16 @@ def _measured(run: RunView) -> Stability:
             return all_weights(model)
         return run.parts_of(model).weights.flatten().cpu()
 
+    def learn(rows: Task) -> nn.Module:
+        """An estimate that nobody asked for saves one fit, by starting from the run's own."""
+        own = rows is run.train and not run.effort.stability_refits
+        return run.model if own else run.refit(rows, "adapt")
+
     return on_average_stability(
-        learn=lambda rows: run.refit(rows, "adapt"),
+        learn=learn,
         train=run.train,
         spare=run.heldout,
-        refits=run.effort.stability_refits,
+        refits=run.effort.stability_refits or _FEWEST_REFITS,
         generator=run.generator("neighbours"),
         weights=weights,
     )

@@ -102,9 +102,10 @@ class _Section3(OnHypothesis):
 
 @dataclass(frozen=True)
 class Theorem31(_Section3):
-    """The robust generalisation gap of a linear or kernel hypothesis, as published."""
+    """The absolute robust generalisation gap of a linear or kernel hypothesis, as published."""
 
     formula = "htl_theorem_3_1"
+    measured = "target/absolute_gap"
     inputs: ClassVar = {**_COMMON, **_LAM, **_RANGE}
 
 
@@ -124,7 +125,7 @@ class Theorem32(_Section3):
 
 @dataclass(frozen=True)
 class Theorem32Printed(_Section3):
-    """Excess robust risk at λ*, by the last line of the theorem's proof."""
+    """Excess robust risk at λ*, by the last line of the proof, which is meant up to constants."""
 
     formula = "htl_theorem_3_2_printed"
     inputs: ClassVar = {**_COMMON, **_RANGE, **_TAU}
@@ -143,24 +144,24 @@ class Theorem32Printed(_Section3):
 
 @dataclass(frozen=True)
 class TheoremA5(_Section3):
-    """The local complexity of a kernel class's robust losses, as printed. It is false."""
+    """The complexity of a kernel class's robust losses, as printed. It has counterexamples."""
 
     formula = "htl_theorem_a5"
     inputs: ClassVar = {**_COMMON, **_LAM}
-    measured = "hypothesis/local_complexity"
-    ceiling = (1.0, "auxiliary/risk")
+    measured = "hypothesis/robust_complexity"
+    ceiling = (0.5, "hypothesis/loss_bound")
 
 
 @dataclass(frozen=True)
 class TheoremA6(_Section3):
-    """The local complexity of a two-layer network's robust losses, as published."""
+    """The complexity of a two-layer network's robust losses, as published."""
 
     formula = "htl_theorem_a6"
     hypotheses = ("two_layer",)
     example_config = _TWO_LAYERS
     inputs: ClassVar = {**_COMMON, **_LAM, **_INPUT_NORM}
-    measured = "hypothesis/local_complexity"
-    ceiling = (1.0, "auxiliary/risk")
+    measured = "hypothesis/robust_complexity"
+    ceiling = (0.5, "hypothesis/loss_bound")
 
 
 @dataclass(frozen=True)

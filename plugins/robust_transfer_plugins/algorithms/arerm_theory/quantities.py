@@ -34,15 +34,15 @@ from robust_transfer_plugins.quantities.estimators.heads import LossClass, two_l
 from robust_transfer_plugins.quantities.estimators.rademacher import head_complexity
 from robust_transfer_plugins.quantities.loss_constants import Constant, loss_constant
 from robust_transfer_plugins.quantities.provenance import (
-    carried_to_all_rows,
     derived,
     estimated,
+    floor_on_all_rows,
     sampled_maximum,
     upper,
 )
 from robust_transfer_plugins.quantities.table import Provider, Table
 
-_ATTACKED_ROWS, _CLASS_ROWS = 512, 128
+_ATTACKED_ROWS, _CLASS_ROWS = 512, 256
 _ROUNDING = 1 + 1e-5
 
 
@@ -197,8 +197,11 @@ def _class_complexity(run: RunView) -> Quantity:
     return derived(value, lipschitz, radius, note="of the whole ball of hypotheses")
 
 
-def _local_complexity(run: RunView) -> Quantity:
-    """Of the class in Theorems A.5 and A.6: risk at most La, and ‖h‖² at most La / λ."""
+def _fitted_complexity(local: bool, run: RunView) -> Quantity:
+    """Of the h with ‖h‖² at most La / λ, as in Theorems A.5 and A.6, with β held fixed.
+
+    The `local` class, from the proof of Theorem 3.1, also keeps the training risk at most La.
+    """
     parts = run.shared(hypothesis)
     generator, start = run.generator("hypothesis signs"), parts.weights.flatten()
     members: LossClass
@@ -220,16 +223,17 @@ def _local_complexity(run: RunView) -> Quantity:
         )
     risks: Tensor = members.losses(torch.stack([0 * start, start])).mean(dim=1).detach()
     limit = math.sqrt(float(risks[0]) / run.get("hypothesis/lam").value)
+    inside = local and risks[1] <= risks[0] and start.norm() <= limit
     found = head_complexity(
         members,
         norm_limit=limit,
         generator=generator,
-        risk_level=_ROUNDING * float(risks[0]),
-        start=start if risks[1] <= risks[0] and start.norm() <= limit else 0 * start,
+        risk_level=_ROUNDING * float(risks[0]) if local else math.inf,
+        start=start if inside else 0 * start,
         draws=draws * run.effort.sign_draws,
         steps=60 if parts.top is None else 20,
     )
-    return carried_to_all_rows(found, len(members.y), len(run.train), "train")
+    return floor_on_all_rows(found, len(members.y), len(run.train), "train")
 
 
 def _comparator_penalty(run: RunView) -> Quantity:
@@ -274,7 +278,8 @@ _PROVIDERS: dict[str, Provider] = {
     "hypothesis/objective_at_zero": _objective_at_zero,
     "hypothesis/weight_lipschitz": _weight_lipschitz,
     "hypothesis/class_complexity": _class_complexity,
-    "hypothesis/local_complexity": _local_complexity,
+    "hypothesis/robust_complexity": partial(_fitted_complexity, False),
+    "hypothesis/local_complexity": partial(_fitted_complexity, True),
     "hypothesis/comparator_penalty": _comparator_penalty,
     "stability/convex_distance": lambda run: _convex_distance(1, run),
     "stability/convex_squared_distance": lambda run: _convex_distance(2, run),

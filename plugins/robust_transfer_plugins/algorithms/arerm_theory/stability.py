@@ -92,7 +92,7 @@ class AverageStability(_Convex):
 
 @dataclass(frozen=True)
 class Theorem21(AverageStability):
-    """The gap from on-average stability, as printed. It has a counterexample."""
+    """The gap from on-average stability, as quoted from Kuzborskij. It has a counterexample."""
 
     formula = "htl_theorem_2_1"
 

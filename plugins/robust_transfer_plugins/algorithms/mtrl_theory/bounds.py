@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from robust_transfer.contracts import Condition, Covered, RunOutline, is_frozen
+from robust_transfer.contracts import Condition, Covered, RunOutline, Unavailable, is_frozen
 from robust_transfer.errors import require
 from robust_transfer.theory.covering import inflation_scale, log_covering_ball
 from robust_transfer.theory.formulas import FORMULAS
@@ -95,6 +95,24 @@ class _ExcessRisk(_FirstPaper):
             "the tasks share their inputs' law and one true representation": "assumed",
             "diverse source tasks": "assumed",
         }
+
+    @property
+    def measures(self) -> tuple[str, ...]:
+        return (*super().measures, "diversity/eps")
+
+    def arguments(self, quantities: Quantities, run: RunOutline) -> dict[str, Any]:
+        """Any tasks at all are diverse with an ε as large as the loss, whatever ν is.
+
+        So such an estimate says nothing, and nor does the ν that was found with it.
+        """
+        if self.diversity is None or self.diversity_slack is None:
+            slack, span = (quantities[n].value for n in ("diversity/eps", "both/loss_bound"))
+            if slack >= span:
+                raise Unavailable(
+                    f"the estimate of task diversity says nothing, as its ε ({slack:.3g}) "
+                    f"exceeds the loss's range ({span:.3g})"
+                )
+        return super().arguments(quantities, run)
 
 
 @dataclass(frozen=True)
@@ -186,7 +204,7 @@ class Theorem3(_Inflated):
         "lipschitz": "source/input_lipschitz",
         "loss_bound": "source/loss_bound",
     }
-    measured = "source/robust_complexity"
+    measured = "source/measured_complexity"
     ceiling = (0.5, "source/loss_bound")
 
 
@@ -244,7 +262,7 @@ class Theorem6(_Inflated):
         "samples": "source/all_rows",
         "lipschitz": "source/output_lipschitz",
     }
-    measured = "source/local_complexity"
+    measured = "source/measured_local_complexity"
     ceiling = (1.0, "source/risk_level")
 
 
@@ -261,7 +279,7 @@ class Theorem7(_Inflated):
         "lipschitz": "target/feature_lipschitz",
         "loss_bound": "target/loss_bound",
     }
-    measured = "target/robust_complexity"
+    measured = "target/measured_complexity"
     ceiling = (0.5, "target/loss_bound")
 
 
@@ -278,7 +296,7 @@ class Theorem8(_Inflated):
         "samples": "train/rows",
         "lipschitz": "target/head_norm",
     }
-    measured = "target/local_complexity"
+    measured = "target/measured_local_complexity"
     ceiling = (1.0, "target/risk_level")
 
 

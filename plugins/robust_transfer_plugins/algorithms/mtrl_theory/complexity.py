@@ -1,8 +1,8 @@
 """Rademacher complexities of the first paper's classes: clean, robust and local.
 
-Signs are fitted on a subsample when the rows are many. The result is then carried to all rows at
-the rate 1 / √n. A class that has nearly memorised the subsample falls more slowly than that, so
-this too errs down.
+The inputs of a bound fit signs on a subsample when the rows are many, and carry the result to all
+rows at the rate 1 / √n. That rate is an assumption, so the measurements beside a bound do without
+it. They hold the representation fixed, which is cheap enough to fit heads on a task's full rows.
 """
 
 import math
@@ -12,7 +12,7 @@ from functools import partial
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robust_transfer.contracts import Constrained, Quantity, RunView, Scoring
 from robust_transfer.nn import is_affine
@@ -25,10 +25,12 @@ from robust_transfer_plugins.algorithms.mtrl_theory.classes import (
     SIDES,
     Side,
     configured_part,
+    source_model,
     source_networks,
 )
 from robust_transfer_plugins.quantities.anatomy import (
     HEAD_DRAWS,
+    Anatomy,
     heads_on,
     made_up_inputs,
     single_head,
@@ -41,11 +43,13 @@ from robust_transfer_plugins.quantities.provenance import (
     carried_to_all_rows,
     derived,
     estimated,
+    floor_on_all_rows,
     product,
 )
 from robust_transfer_plugins.quantities.table import Provider, Table
 
 _SIZE = {"source": "source/rows", "target": "train/rows"}
+_MEASURING_DRAWS, _MEASURING_STEPS = 2, 30
 
 
 def _training_heads(run: RunView) -> HeadClass:
@@ -102,6 +106,44 @@ def _robust_complexity(side: Side, run: RunView) -> Quantity:
     if side == "target":
         beside(run, "target/clean_complexity")
     return _fitted(side, run)
+
+
+def _sampled_tasks(side: Side, run: RunView) -> list[tuple[HeadClass, Tensor, int]]:
+    """The heads on the trained representation, the trained head and the rows, for a few tasks."""
+    if side == "target":
+        tasks = [(run.shared(single_head), run.train)]
+    else:
+        (body, heads), generator = run.shared(source_model), run.generator("measured tasks")
+        order = torch.randperm(len(heads), generator=generator, device=generator.device)
+        chosen = order[: max(run.effort.sign_draws, 2)].tolist()
+        tasks = [(Anatomy(body, heads[index]), run.sources[index]) for index in chosen]
+    return [(heads_on(run, parts, task, many=True), parts.head, len(task)) for parts, task in tasks]
+
+
+_SAMPLED_TASKS = {side: partial(_sampled_tasks, side) for side in SIDES}
+
+
+def _measured(local: bool, side: Side, run: RunView) -> Quantity:
+    """On a fixed representation each task picks its own head, so the tasks' values average."""
+    if side == "target" and len(run.shared(_training_heads).y) == len(run.train):
+        return run.get("target/local_complexity" if local else "target/robust_complexity")
+    room = run.get(f"{side}/risk_level").value / 2 if local else math.inf
+    generator, found = run.generator(f"measured {side} signs"), []
+    for heads, trained, rows in run.shared(_SAMPLED_TASKS[side]):
+        fit = head_complexity(
+            heads,
+            norm_limit=run.get(f"{side}/head_norm").value,
+            generator=generator,
+            risk_level=float(heads.losses(trained[None]).detach().mean()) + room,
+            start=trained if local else None,
+            draws=_MEASURING_DRAWS * run.effort.sign_draws,
+            steps=_MEASURING_STEPS,
+        )
+        found.append(floor_on_all_rows(fit, len(heads.y), rows, ROWS[side]))
+    if len(found) == 1:
+        return found[0]
+    note = f"{found[0].note}, with the representation fixed, in {len(found)} of the tasks"
+    return estimated(mean_of([q.value for q in found], "down").at_least(0.0), "source", note)
 
 
 def _training_risk(side: Side, run: RunView) -> Quantity:
@@ -180,6 +222,8 @@ _BY_SIDE: dict[str, Callable[[Side, RunView], Quantity]] = {
     "robust_complexity": _robust_complexity,
     "clean_complexity": lambda side, run: _fitted(side, run, "clean_losses"),
     "local_complexity": _local_complexity,
+    "measured_complexity": partial(_measured, False),
+    "measured_local_complexity": partial(_measured, True),
     "training_risk": _training_risk,
     "risk_level": _risk_level,
     "predictor_complexity": _predictor_complexity,

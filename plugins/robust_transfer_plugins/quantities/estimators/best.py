@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from robust_transfer.contracts import Loss, Task, Threat
 from robust_transfer.solvers import out_of_fold
 from robust_transfer.theory.estimate import Estimate, mean_of
-from robust_transfer_plugins.quantities.estimators.heads import best_head, head_class
+from robust_transfer_plugins.quantities.estimators.heads import HeadClass, best_head, head_class
 
 
 @dataclass(frozen=True)
@@ -37,29 +37,31 @@ def best_head_losses(
     norm_limit: float | None = None,
     auxiliary: nn.Module | None = None,
     like: Tensor | None = None,
+    aim: Tensor | None = None,
 ) -> Tensor:
     """The robust losses on `test` of the best head on `body` for a large sample.
 
     With a synthetic task's true representation as `body`, this is the first paper's comparator.
-    A body with no weights runs on the device of `like`.
+    A body with no weights runs on the device of `like`. Where the worst case has to be searched
+    for, `aim` is a head near the best, whose attacks the fit then has to withstand.
     """
 
-    def on(task: Task, aim: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def on(task: Task, head: Tensor | None) -> HeadClass:
         if like is not None:
             task = replace(task, x=task.x.to(like.device))
-        heads = head_class(
+        return head_class(
             body=body,
             task=task,
             threat=threat,
             loss=loss,
             generator=generator,
             auxiliary=auxiliary,
-            aim=aim,
+            aim=head,
+            aim_only=aim is not None,
         )
-        head = best_head(heads, norm_limit=norm_limit) if aim is None else aim
-        return head, heads.losses(head[None])[0]
 
-    return on(test, on(plenty)[0])[1]
+    head = best_head(on(plenty, aim), norm_limit=norm_limit)
+    return on(test, head).losses(head[None])[0]
 
 
 def cross_fitted_losses(

@@ -80,8 +80,12 @@ def head_class(
     generator: torch.Generator,
     auxiliary: nn.Module | None = None,
     aim: Tensor | None = None,
+    aim_only: bool = False,
 ) -> HeadClass:
-    """The class on a task with one output. Attack points are sure to include those on `aim`."""
+    """The class on a task with one output.
+
+    A search attacks the head `aim` and a few random heads, or with `aim_only` that head alone.
+    """
     x, y = tensors_for(nn.ModuleList([body, auxiliary or nn.Identity()]), task)
     if aim is not None:
         x, y = x.to(aim), y.to(aim) if y.is_floating_point() else y.to(aim.device)
@@ -91,7 +95,8 @@ def head_class(
         features = features_of(x)
     affine = is_affine(body) and (auxiliary is None or is_affine(auxiliary))
     exact = _exact(features_of, features, threat, x) if affine else None
-    extremes = exact or _searched(features_of, features, threat, x, generator, aim)
+    count = 1 if aim_only and aim is not None else _DIRECTIONS
+    extremes = exact or _searched(features_of, features, threat, x, generator, aim, count)
     return HeadClass(features, extremes, y, Scoring(task.kind, loss), exact is not None)
 
 
@@ -181,8 +186,9 @@ def _searched(
     x: Tensor,
     generator: torch.Generator,
     aim: Tensor | None,
+    count: int,
 ) -> Extremes:
-    directions = features.new_empty(_DIRECTIONS, features.shape[1]).normal_(generator=generator)
+    directions = features.new_empty(count, features.shape[1]).normal_(generator=generator)
     if aim is not None:
         directions[0] = nn.functional.pad(aim, (0, 1), value=1.0)
     menu = [features]
@@ -191,7 +197,7 @@ def _searched(
         def score(points: Tensor, direction: Tensor = direction) -> Tensor:
             return features_of(points) @ direction
 
-        steps = 4 if index % _DIRECTIONS == 0 else 1
+        steps = 4 if index % count == 0 else 1
         points, _ = worst_points(score, threat, x, generator, steps)
         with torch.no_grad():
             menu.append(features_of(points))
