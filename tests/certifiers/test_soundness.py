@@ -15,6 +15,7 @@ from robust_transfer.nn.crown import Relaxation
 from robust_transfer.nn.layers import Gather, Permute, Reshape, Slice
 from robust_transfer.nn.lipschitz import lipschitz_lower_bounds
 from robust_transfer_plugins.certifiers.auto import Auto, ByBranch
+from robust_transfer_plugins.certifiers.branch_and_bound import BranchAndBound
 from robust_transfer_plugins.certifiers.crown import Crown
 from robust_transfer_plugins.certifiers.interval import Interval
 from robust_transfer_plugins.certifiers.linear import ExactLinear
@@ -144,6 +145,18 @@ def test_no_bound_exceeds_what_a_search_finds(seed, ball):
     if is_affine(problem.model):
         for name in ("ExactLinear", "Crown"):
             torch.testing.assert_close(found[name], least)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 30))]
+)
+def test_branch_and_bound_holds_on_every_architecture(seed):
+    threat = [Linf(0.1, (0.0, 1.0), (0.0, 1.0)), L2(0.5), Linf(0.1), L1(1.0, (0.0, 1.0))]
+    problem = random_problem(random_network(seed), threat[seed // 2 % 4]).select(slice(1))
+    bound, points = BranchAndBound(1e9).bounds_and_points(problem)
+    least = searched(problem).minimum(values(problem, points[None])[0])
+    assert problem.threat.contains(problem.x, points).all()
+    assert bound.isfinite().all() and (bound <= least + 1e-9).all()
 
 
 @pytest.mark.parametrize("ball", [Linf, L2, L1])

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 from torch import Generator, Tensor, nn
 
 from robust_transfer.contracts.attack import Attack, AttackProblem, AttackSetting
-from robust_transfer.contracts.certifier import Certifier
+from robust_transfer.contracts.certifier import Certifier, CertifyProblem
 from robust_transfer.contracts.data import Task, Tasks
 from robust_transfer.contracts.threat import Threat
 
@@ -74,6 +74,14 @@ class CheapCertifier(Protocol):
     @property
     def every_row(self) -> bool:
         """Whether it is cheap enough to bound the loss of rows that are already decided."""
+
+
+@runtime_checkable
+class RefutingCertifier(Protocol):
+    """A certifier that also searches for counterexamples."""
+
+    def bounds_and_points(self, problem: CertifyProblem) -> tuple[Tensor, Tensor]:
+        """What `lower_bounds` returns, and the worst input found for each row, shaped like x."""
 
 
 @runtime_checkable

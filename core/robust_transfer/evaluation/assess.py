@@ -9,7 +9,17 @@ from torch import Tensor, nn
 
 from robust_transfer.adapter import full_precision
 from robust_transfer.attacking import at_rest
-from robust_transfer.contracts import Attack, Certifier, ChecksInputs, Loss, Scoring, Task, Threat
+from robust_transfer.contracts import (
+    Attack,
+    Certifier,
+    ChecksInputs,
+    Loss,
+    RefutingCertifier,
+    Scoring,
+    StagedAttack,
+    Task,
+    Threat,
+)
 from robust_transfer.evaluation.chunks import assess_in_chunks
 from robust_transfer.evaluation.curve import threats_by_size
 from robust_transfer.evaluation.diagnostics import diagnose, is_random
@@ -96,6 +106,8 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
 
     worst = scoring.worst_losses(proofs.lower) if proofs else None
     search, standings = _attack(subject, plan, clean, random, certified, worst, known)
+    if proofs and proofs.points is not None and _counts_counterexamples(plan):
+        search.adopt(proofs.points)
     losses = {}
     if scoring.loss is not None:
         losses["clean"] = scoring.losses(clean, subject.task.y)
@@ -134,6 +146,12 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
         certified_margins=scoring.worst_margin(proofs.safe) if proofs else None,
         standings=tuple(standings),
     )
+
+
+def _counts_counterexamples(plan: Plan) -> bool:
+    """Under default certifiers, the error of attacks that are asked for by name stays their own."""
+    named = any(isinstance(certifier, RefutingCertifier) for certifier in plan.certifiers)
+    return named or any(isinstance(attack, StagedAttack) for attack in plan.attacks)
 
 
 def _attack(

@@ -12,6 +12,7 @@ from robust_transfer.contracts import (
     CertifyProblem,
     CheapCertifier,
     Enclosed,
+    RefutingCertifier,
     Scoring,
     Threat,
 )
@@ -53,6 +54,8 @@ class Proofs:
     """`lower` less the allowance for rounding: it holds for the model as it really runs."""
     captured: torch.dtype | None = None
     """The precision of the model, if `exact_model` is not a copy of it but its captured graph."""
+    points: Tensor | None = None
+    """The worst input that the certifiers offer for each row. Nothing about it is checked yet."""
 
 
 def usable(
@@ -90,7 +93,7 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
     right = ~scoring.wrong(margin)
     # The bound at which the test below starts to pass, and a little more.
     needed = (slack + share * margin.abs()).where(right, -torch.inf)
-    certified = torch.zeros_like(right)
+    certified, points = torch.zeros_like(right), None
     for position, (name, stage) in enumerate(certifiers):
         model = exact if graph is None or stage.graph is not None else in_double(subject.model)
         own = stage.certifier
@@ -101,15 +104,21 @@ def prove(subject: Subject, certifiers: Sequence[tuple[str, Prepared]], clean: T
         with unchanged(model, f"The certifier {name!r}"), without_global_hooks():
             for rows, x, labels in _batches(subject, wanted, lines * clean.shape[1]):
                 known = (lower[rows].to(x.device), needed[rows].to(x.device))
-                found = bound(name, stage, model, subject, x.double(), labels, *known)
+                found, offered = bound(name, stage, model, subject, x.double(), labels, *known)
                 lower[rows] = lower[rows].maximum(found.cpu())
+                if (moved := (offered != x).flatten(1).any(dim=1).cpu()).any():
+                    if points is None:
+                        points = subject.task.inputs().to(x.dtype, copy=True)
+                    points[rows[moved]] = offered.cpu().to(points)[moved]
         proved = scoring.worst_margin(lower)
         certified = right & (proved > slack + share * (margin - proved).abs())
     safe = (lower - slack[:, None] - share * (scores - lower).abs()).nan_to_num(
         -torch.inf, None, -torch.inf
     )
     names = tuple(name for name, _ in certifiers)
-    return Proofs(lower, certified, names, exact, safe, None if graph is None else precision)
+    return Proofs(
+        lower, certified, names, exact, safe, None if graph is None else precision, points
+    )
 
 
 def _specified(scoring: Scoring, outputs: Tensor, y: Tensor) -> Tensor:
@@ -137,16 +146,18 @@ def _bound_closest(
     y: Tensor,
     known: Tensor,
     needed: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """`_bound`, for a model with very many classes."""
     threat = with_rounding(subject.threat, x, stage.input_precision)
     known = known.maximum(box_margins(model, x, y, threat, subject.scoring))
+    points = x.clone()
 
     def bound(rows: Tensor, slots: Tensor) -> Tensor:
-        own = known[rows].gather(1, slots)
-        return _bound(name, stage, model, subject, x[rows], y[rows], own, needed[rows], slots)
+        part = (x[rows], y[rows], known[rows].gather(1, slots), needed[rows], slots)
+        found, points[rows] = _bound(name, stage, model, subject, *part)
+        return found
 
-    return closest_first(known, needed[:, None], bound)
+    return closest_first(known, needed[:, None], bound), points
 
 
 @torch.no_grad()
@@ -160,8 +171,8 @@ def _bound(
     known: Tensor,
     needed: Tensor,
     slots: Tensor | None = None,
-) -> Tensor:
-    """One certifier's bounds on the specification, or on each row's `slots` of it."""
+) -> tuple[Tensor, Tensor]:
+    """One certifier's bounds on the specification (or each row's `slots` of it), and its points."""
     scoring = subject.scoring
     outputs = outputs_of(model, x.clone())
     actual = _specified(scoring, outputs, y)
@@ -177,7 +188,13 @@ def _bound(
     elif scoring.two_sided and scoring.kind != "regression":
         enough[:, enough.shape[1] // 2 :] = -torch.inf
     threat = with_rounding(subject.threat, x, stage.input_precision)
-    found = stage.certifier.lower_bounds(CertifyProblem(model, x.clone(), threat, matrix, enough))
+    problem = CertifyProblem(model, x.clone(), threat, matrix, enough)
+    if isinstance(stage.certifier, RefutingCertifier):
+        found, points = stage.certifier.bounds_and_points(problem)
+    else:
+        found, points = stage.certifier.lower_bounds(problem), x
+    if not isinstance(points, Tensor) or points.shape != x.shape:
+        raise PluginError(f"The certifier {name!r} must return points of shape {tuple(x.shape)}.")
     if not isinstance(found, Tensor) or found.shape != offset.shape:
         raise PluginError(
             f"The certifier {name!r} must return bounds of shape {tuple(offset.shape)}."
@@ -186,7 +203,7 @@ def _bound(
     found = found.where(found.isfinite(), -torch.inf)
     if _exceeds(found + offset, actual, outputs).any():
         raise PluginError(f"The certifier {name!r} is unsound: the clean input beats its bound.")
-    return found + offset
+    return found + offset, points.detach().to(x)
 
 
 def _exceeds(bounds: Tensor, actual: Tensor, outputs: Tensor) -> Tensor:

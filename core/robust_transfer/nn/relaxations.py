@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.nn.box import flat
+from robust_transfer.nn.box import Box, flat
 
 Rows = Tensor | slice
 Choices = Mapping[object, Tensor]
@@ -61,10 +61,12 @@ class Lines:
     free: Tensor | None = None
     """For ReLU, where the input may change sign: any lower slope in [0, 1] then holds."""
     key: object = field(default_factory=object)
+    box: Box | None = None
+    """For ReLU, the range of its inputs, which branch and bound splits at zero."""
 
     def select(self, rows: Rows) -> Self:
         tensors = {n: value[rows] for n, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)
+        return replace(self, box=self.box and self.box.select(rows), **tensors)
 
     def backward(self, slopes: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
         slope, offset = self.lower_slope, self.lower_offset

@@ -31,7 +31,7 @@ class ReLU(_Increasing):
         chord = (upper / (upper - lower)).where(free, active)
         slope = (upper > -lower).to(clean.dtype).where(free, active)
         above = chord * (clean - lower.where(free, 0.0)) - clean.relu()
-        return [Lines(slope, slope * clean - clean.relu(), chord, above, clean, free)]
+        return [Lines(slope, slope * clean - clean.relu(), chord, above, clean, free, box=box)]
 
     def looseness(self, lower: Tensor, upper: Tensor) -> Tensor:
         """A unit of known sign is exact already."""

@@ -1,0 +1,1 @@
+"""The parts of `branch_and_bound`."""
