@@ -92,13 +92,16 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
         for warning in self.warnings_:
             _log.warning("%s", warning)
         # In double precision, a row's scores do not depend on which rows come with it.
-        self._exact = replace(self.predictor_, model=private_copy(self.predictor_.model).double())
+        self._exact = self.predictor_
+        if not self.predictor_.description["smoothed"]:  # whose noise would be drawn differently
+            self._exact = replace(self._exact, model=private_copy(self._exact.model).double())
         return self
 
     def notes(self, X: Any) -> Array:
         """For each row, what was imputed, unknown or far outside the training range."""
         check_is_fitted(self)
-        return np.array(self.predictor_.read(self._table(X)).marks(), dtype=object)
+        rows = self.predictor_.read(self._table(X))
+        return np.array(self.predictor_.notes(rows, self._exact.outputs(rows.x)), dtype=object)
 
     def _learn_labels(self, y: Array) -> tuple[Any, dict[str, Any]]:
         """The label column, and the settings that go with it."""

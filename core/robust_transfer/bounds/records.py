@@ -15,6 +15,7 @@ from robust_transfer.contracts import (
     Measuring,
     Quantity,
     RunOutline,
+    SmoothingCertifier,
     Unavailable,
 )
 from robust_transfer.errors import cause_of
@@ -76,11 +77,12 @@ def evaluate_bounds(
         try:
             if isinstance(bound, ForSomeRuns):
                 bound.applies(evidence.outline)
+            share = evidence.doubtful_share + _chance_of_false_proof(bound, evidence)
             measures = bound.measures if isinstance(bound, Measuring) else ()
             declared = _Declared(quantities, (*bound.needs, *measures))
             value = bound.evaluate(declared, quantities.outline)
             inputs = {key: q for key, q in declared.read.items() if key in bound.needs}
-            value = _paying_for(evidence.doubtful_share, value)
+            value = _paying_for(share, value)
             records.append(_record(name, value, inputs, evidence))
         except Unavailable as error:
             records.append(_blank(name, str(error)))
@@ -128,6 +130,16 @@ def _flatters(quantity: Quantity, side: str) -> bool:
     if side == "lower":
         return quantity.origin not in ("exact", "lower_bound")
     return quantity.optimistic
+
+
+def _chance_of_false_proof(bound: Bound, evidence: Evidence) -> float:
+    """For a smoothed model, of which only held-out rows say anything."""
+    for certifier in evidence.plan.certifiers:
+        if isinstance(certifier, SmoothingCertifier):
+            if not all(name.startswith("heldout/") for name in bound.needs):
+                raise Unavailable("it is about the model without smoothing")
+            return certifier.alpha
+    return 0.0
 
 
 def _paying_for(share: float, value: BoundValue) -> BoundValue:

@@ -30,6 +30,12 @@ def print_result(result: Result) -> None:
         console.print(f"The model is that of run {origin}.\n")
     if decision := details.get("decision"):
         console.print(_decision(decision) + "\n")
+    if votes := details.get("smoothing"):
+        console.print(
+            f"The model is smoothed: it predicts by a vote under noise. It abstained on "
+            f"{votes['abstained']:,} test rows, which count as errors. Each certificate is false "
+            f"with a chance of at most {votes['false_proof']:g}, which the bracket allows for.\n"
+        )
     if "target/test/clean_error" in result.metrics:
         within = f" (a miss by more than {details['tolerance']:g})" if details["tolerance"] else ""
         console.print(_table(result, "error", f"Test error{within}"))

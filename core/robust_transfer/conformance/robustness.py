@@ -19,10 +19,12 @@ from robust_transfer.contracts import (
     Projectable,
     Scalable,
     Scoring,
+    SmoothingCertifier,
     Supported,
     Task,
     Threat,
 )
+from robust_transfer.contracts.threat import WholeBall
 from robust_transfer.errors import InputError
 from robust_transfer.evaluation import Plan, assess
 from robust_transfer.nn import is_affine
@@ -150,6 +152,9 @@ def check_certifier(certifier: Certifier, registry: Registry) -> str:
     kernel = GaussianKernel(_WIDTH, _WIDTH, 1.0)
     kernel.centres.normal_(std=0.5)
     for model, task, threat in _cases(registry, nn.Identity(), nn.ReLU(), kernel):
+        votes = task.classes and isinstance(threat, WholeBall)
+        if isinstance(certifier, SmoothingCertifier) and not votes:
+            continue
         attack = convert("pgd" if isinstance(threat, Projectable) else "random", "attack", "attack")
         loss = convert("hinge" if task.classes else "squared", "loss", "loss")
         report = assess(model, task, Plan(threat, [attack], [certifier], registry, loss, 0.02))

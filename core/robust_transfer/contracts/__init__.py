@@ -18,6 +18,7 @@ from robust_transfer.contracts.abilities import (
     SelectiveCertifier,
     SharedSubspace,
     SizedOnTarget,
+    SmoothingCertifier,
     StagedAttack,
     StagedCertifier,
 )
@@ -258,6 +259,7 @@ __all__ = [
     "SharedSubspace",
     "Situation",
     "SizedOnTarget",
+    "SmoothingCertifier",
     "SolverStage",
     "SourceParts",
     "Stage",

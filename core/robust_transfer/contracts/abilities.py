@@ -5,7 +5,7 @@ A plugin has an ability by having its method; it need not inherit from anything.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Protocol, Self, runtime_checkable
 
 from torch import Generator, Tensor, nn
 
@@ -82,6 +82,35 @@ class RefutingCertifier(Protocol):
 
     def bounds_and_points(self, problem: CertifyProblem) -> tuple[Tensor, Tensor]:
         """What `lower_bounds` returns, and the worst input found for each row, shaped like x."""
+
+
+@runtime_checkable
+class SmoothingCertifier(Certifier, Protocol):
+    """A certifier that replaces the model by its majority vote under added noise.
+
+    The vote is then what is attacked, stored and used. The host draws the votes and tests them.
+    """
+
+    @property
+    def samples(self) -> int:
+        """The most votes for one certificate."""
+
+    @property
+    def votes(self) -> int:
+        """The most votes for one prediction."""
+
+    @property
+    def alpha(self) -> float:
+        """The chance that one certificate or one prediction may be wrong about the majority."""
+
+    def sized_for(self, threat: Threat, x: Tensor) -> Self:
+        """A copy whose settings fix the noise for good, so that another threat leaves it alone."""
+
+    def noise(self, x: Tensor, generator: Generator) -> Tensor:
+        """Independent noise for each row, shaped like x. It must not depend on x's values."""
+
+    def needed_share(self, threat: Threat, x: Tensor) -> float:
+        """A class with over this share of a row's votes has over half at every allowed point."""
 
 
 @runtime_checkable

@@ -22,6 +22,7 @@ from robust_transfer.evaluation.assess import Plan, assess
 from robust_transfer.evaluation.report import Report
 from robust_transfer.evaluation.streamed import streamed
 from robust_transfer.evaluation.subject import placement
+from robust_transfer.evaluation.voting import Smoothed
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import discover
 
@@ -60,6 +61,8 @@ def evaluate(
     map of over 1 GiB. `adversarial` then holds only a sample, unless `keep_adversarial` is set.
     """
     model = unwrapped(model)
+    if isinstance(model, Smoothed):  # from `load`; no other certifier applies to it
+        model, certifiers = model.base, [model.certifier]
     require(
         isinstance(model, nn.Module), f"model must be an nn.Module, not {type(model).__name__}."
     )
@@ -99,7 +102,7 @@ def evaluate(
             f"The model was evaluated with {setting} turned off. Deploy it in the same way: with "
             f"{setting} it rounds differently, and these figures and certificates may not hold."
         )
-    if link := given.link:
+    if (link := given.link) and not report.votes:
         report = replace(report, outputs=linked(report.outputs, link))
     codes = ("probability_outputs",) * given.probabilities
     return replace(

@@ -26,7 +26,9 @@ from robust_transfer.evaluation.diagnostics import diagnose, is_random
 from robust_transfer.evaluation.proofs import audit, prove, usable
 from robust_transfer.evaluation.report import CurvePoint, Report, Standing
 from robust_transfer.evaluation.search import Search
+from robust_transfer.evaluation.smoothed import assess_smoothed
 from robust_transfer.evaluation.subject import Subject
+from robust_transfer.evaluation.voting import smoothing_for
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import Registry
 
@@ -57,6 +59,8 @@ class Plan:
 
 def assess(model: nn.Module, task: Task, plan: Plan) -> Report:
     """Evaluate the model on the task. The model and the global random state stay as they were."""
+    if smoothing := smoothing_for(plan.certifiers, plan.threat, task):
+        plan = replace(plan, certifiers=[smoothing])  # a curve then keeps the same noise
     if task.lazy:
         return assess_in_chunks(
             lambda chunk: _assess_chunk(model, chunk, plan), model, task, plan.keep_adversarial
@@ -96,6 +100,8 @@ def _with_curve(subject: Subject, plan: Plan) -> Report:
 
 def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     """`known` holds inputs from an earlier search, used where the threat allows them."""
+    if smoothing := smoothing_for(plan.certifiers, plan.threat, subject.task):
+        return assess_smoothed(subject, smoothing, plan, known)
     scoring = subject.scoring
     clean = subject.clean_outputs()
     random = is_random(subject, clean)  # a proof about one draw says nothing of the next

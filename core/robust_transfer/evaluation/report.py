@@ -43,6 +43,22 @@ class CurvePoint:
 
 
 @dataclass(frozen=True, eq=False)
+class Votes:
+    """What sampling adds to the report on a smoothed classifier."""
+
+    abstained: Tensor = field(repr=False)
+    """Rows with no clear winner at the clean input. They count as wrong."""
+    outvoted: Tensor = field(repr=False)
+    """The broken rows on which another class won, and which did not merely abstain."""
+    false_proof: float
+    """The chance that a row which is not robust is certified."""
+    false_defeat: float
+    """The chance that a robust row is outvoted."""
+    passes: int
+    """Noisy copies that the clean predictions and the certificates took."""
+
+
+@dataclass(frozen=True, eq=False)
 class Report:
     """Rates over the rows, then one entry a row. What could not be computed is None."""
 
@@ -82,6 +98,8 @@ class Report:
     """(rows, 1) at the worst inputs, if those are not all kept and the model has one output."""
     standings: tuple[Standing, ...] = ()
     """One for each listed attack. None of them was told what another found."""
+    votes: Votes | None = None
+    """Set if the figures are those of the model's majority vote under noise."""
 
     @property
     def kept_rows(self) -> Tensor:
@@ -96,11 +114,13 @@ class Report:
         """
         if self.clean_error is None:
             return None
-        rows = len(self.broken)
-        return (
-            clopper_pearson_lower(errors=int(self.broken.sum()), rows=rows, delta=delta / 2),
-            clopper_pearson_upper(errors=int((~self.certified).sum()), rows=rows, delta=delta / 2),
-        )
+        rows, votes = len(self.broken), self.votes
+        lost, open_rows = votes.outvoted if votes else self.broken, ~self.certified
+        lower = clopper_pearson_lower(errors=int(lost.sum()), rows=rows, delta=delta / 2)
+        upper = clopper_pearson_upper(errors=int(open_rows.sum()), rows=rows, delta=delta / 2)
+        if votes:  # each end pays for the rows that sampling may have misjudged
+            return max(lower - votes.false_defeat, 0.0), min(upper + votes.false_proof, 1.0)
+        return lower, upper
 
     def metrics(self) -> dict[str, float]:
         """The rates that were computed, by name."""

@@ -18,9 +18,10 @@ from robust_transfer.nn.layers import Frozen, Opaque, Sum
 from robust_transfer.nn.tracing import trace
 from robust_transfer.randomness import isolated
 
-FORMAT = 3
+FORMAT = 4
 """The newest that can be read. A model is stored in the oldest format that can hold it."""
 _RECIPE_FORMATS = {"calling": 2, "huggingface": 3, "onnx": 3}
+_SMOOTHED_FORMAT = 4
 Factory = Callable[[Mapping[str, Any]], nn.Module]
 """Builds a part from its recipe."""
 
@@ -34,8 +35,9 @@ def save_model(folder: Path, model: nn.Module, description: Mapping[str, Any]) -
     }
     keys = (key for part in model.modules() if isinstance(part, Opaque) for key in part.recipe)
     number = max((_RECIPE_FORMATS.get(key, 1) for key in keys), default=1)
+    number = max(number, _SMOOTHED_FORMAT if description.get("smoothed") else 1)
     save_file(weights, folder / "weights.safetensors", metadata={"format": str(number)})
-    document = {"format": number, **description, "graph": to_graph(model)}
+    document = {**description, "format": number, "graph": to_graph(model)}
     (folder / "model.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
 
 

@@ -21,6 +21,8 @@ def join_evaluations(runs: Sequence[RunRecord]) -> list[RunRecord]:
     for run in runs:
         searching = part(run.settings, "evaluation").keys() - {"evaluation.tolerance"}
         rest = {key: value for key, value in run.settings.items() if key not in searching}
+        if "smoothing" in run.details:  # each samples anew, and its noise is part of its model
+            rest["run"] = run.run_id
         models = alike[identity([run.method, run.seed, run.fingerprints, rest])]
         if same := next((each for each in models if _same_weights(each[0], run)), None):
             same.append(run)
@@ -33,12 +35,15 @@ def bracket(run: RunRecord, delta: float) -> tuple[float | None, float | None]:
     """The ends of the run's true robust error. An end that was not measured is None."""
     rows, ends = run.details["test_rows"], []
     share = run.details.get("doubtful_share", 0.0)
+    votes = run.details.get("smoothing", {})
     for level, bound, change in (
-        ("attacked", clopper_pearson_lower, -share),
-        ("certified", clopper_pearson_upper, share),
+        ("attacked", clopper_pearson_lower, -share - votes.get("false_defeat", 0.0)),
+        ("certified", clopper_pearson_upper, share + votes.get("false_proof", 0.0)),
     ):
         error = run.metrics.get(f"target/test/{level}_error")
         count = {"errors": round((error or 0) * rows), "rows": rows}
+        if votes and level == "attacked":  # an abstention does not show that a row can be broken
+            count["errors"] = votes["outvoted"]
         ends.append(None if error is None else widened(bound(**count, delta=delta / 2), change))
     return ends[0], ends[1]
 

@@ -53,7 +53,8 @@ def command(
     else:
         if predictor.classes:  # spelt as in the user's file, such as TRUE
             labels = predictor.description.get("labels") or predictor.classes
-            table["label"] = table["label"].map(dict(zip(labels, predictor.classes, strict=True)))
+            spelt = dict(zip(labels, predictor.classes, strict=True))
+            table["label"] = [spelt.get(label, "") for label in table["label"]]
         lines = [list(table), *table.itertuples(index=False, name=None)]
         buffer = io.StringIO()
         csv.writer(buffer, lineterminator="\n").writerows(map(_cell, line) for line in lines)
@@ -65,7 +66,8 @@ def command(
     noted = table["notes"] != ""
     if "stable" in table:
         proved = f"{table['stable'].sum():,} of {len(table):,} predictions are provably stable"
-        print(f"{proved} under {threat}.", file=sys.stderr)
+        chance = " Each proof rests on sampling." * bool(predictor.description.get("smoothed"))
+        print(f"{proved} under {threat}.{chance}", file=sys.stderr)
     elif certify:
         print(f"The intervals hold every output under {threat}.", file=sys.stderr)
     if noted.any():

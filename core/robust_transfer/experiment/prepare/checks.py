@@ -23,6 +23,7 @@ from robust_transfer.contracts import (
 from robust_transfer.contracts.algorithm_abilities import ChecksTasks
 from robust_transfer.errors import InputError, PluginError, cause_of, require
 from robust_transfer.evaluation.curve import threats_by_size
+from robust_transfer.evaluation.voting import out_of_reach, smoothing_for
 from robust_transfer.nn import is_affine, unknown_layers
 from robust_transfer.randomness import isolated
 from robust_transfer.registry import Registry
@@ -135,6 +136,14 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
         config.evaluation.tolerance is None or target.kind == "regression",
         f"evaluation.tolerance is for regression, but the target is a {target.kind} task.",
     )
+    if smoothing := smoothing_for(config.evaluation.certifiers, threat, target):
+        require(
+            config.decision is None,
+            "A smoothed model decides by a majority of votes, so it takes no `decision`.",
+        )
+        needed = smoothing.needed_share(threat, target.inputs(slice(1)))
+        if problem := out_of_reach(smoothing, needed):
+            raise InputError(problem)
     if config.decision:
         config.decision.check(tasks)
     if curve := config.evaluation.curve:

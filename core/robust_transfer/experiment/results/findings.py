@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from robust_transfer.bounds.records import bound_metrics, choose_bounds
+from robust_transfer.config.convert import dump
 from robust_transfer.contracts import NeedsHeldOutTasks, Scoring, Task
 from robust_transfer.evaluation import Plan, Report
 from robust_transfer.experiment.prepare.job import Job
@@ -25,6 +26,7 @@ from robust_transfer.experiment.results.pictures import draw_examples
 from robust_transfer.experiment.results.rare_classes import rare_class_metrics
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import final_bounds
+from robust_transfer.experiment.reuse.description import smoothing_of
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.experiment.running.recording import describe_threat
 from robust_transfer.theory.negligible import widened
@@ -150,4 +152,14 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "diagnostics": list(report.diagnostics),
         "curve": [asdict(point) for point in report.curve],
         "recall": class_recall(report, tasks.test),
+        **_smoothing_details(job, report),
     }
+
+
+def _smoothing_details(job: Job, report: Report) -> dict[str, Any]:
+    if not (votes := report.votes):
+        return {}
+    counts = {"abstained": int(votes.abstained.sum()), "outvoted": int(votes.outvoted.sum())}
+    chances = {"false_proof": votes.false_proof, "false_defeat": votes.false_defeat}
+    settings = dump(smoothing_of(job), job.registry)
+    return {"smoothing": {"certifier": settings, "passes": votes.passes, **counts, **chances}}

@@ -15,6 +15,7 @@ from robust_transfer.evaluation import Plan, Report, assess
 from robust_transfer.evaluation.chunks import attacked_outputs
 from robust_transfer.evaluation.diagnostics import SAME_PREDICTION
 from robust_transfer.experiment.prepare.job import Job
+from robust_transfer.experiment.reuse.description import smoothing_of
 from robust_transfer.nn import MultiTask, is_affine
 from robust_transfer.randomness import stream
 
@@ -89,6 +90,7 @@ def source_metrics(job: Job, fits: Mapping[str, Fitted], device: torch.device) -
             plan = replace(
                 plan_of(job),
                 attacks=attacks,
+                certifiers=() if smoothing_of(job) else job.config.evaluation.certifiers,
                 seek_errors=False,
                 tighten=False,
                 train=training.get(task.name),

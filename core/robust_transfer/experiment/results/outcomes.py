@@ -22,6 +22,9 @@ def write_outcomes(path: Path, tasks: Tasks, report: Report) -> None:
         predicted = outputs.argmax(dim=1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).long()
         for column, indices in (("label", task.y), ("prediction", predicted)):
             columns[column] = [names[index] for index in indices.tolist()]
+    if report.votes:
+        for row in report.votes.abstained.nonzero()[:, 0].tolist():
+            columns["prediction"][row] = ""
     for column, level in (("wrong", "clean"), ("broken", "attacked"), ("certified", "certified")):
         if getattr(report, f"{level}_error") is not None:
             columns[column] = getattr(report, column).int().tolist()

@@ -18,7 +18,7 @@ def rare_class_metrics(report: Report, task: Task, model: nn.Module) -> dict[str
         if getattr(report, f"{level}_error") is not None:
             shares = task.y.bincount(wrong.double())[present] / task.y.bincount()[present]
             metrics[f"target/test/{level}_balanced_error"] = float(shares.mean())
-    if task.kind == "binary":
+    if task.kind == "binary" and not report.votes:  # a vote stops too early to rank rows
         for level, margins in _margins(report, task, model).items():
             metrics[f"target/test/{level}_auc"] = auc(margins[task.y == 1], -margins[task.y == 0])
     return metrics

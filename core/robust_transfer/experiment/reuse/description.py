@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from robust_transfer.config.convert import dump
+from robust_transfer.contracts import SmoothingCertifier
+from robust_transfer.evaluation.voting import smoothing_for
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import code_versions
 from robust_transfer.experiment.reuse.threshold import Decision
@@ -24,13 +26,20 @@ def describe_model(job: Job, decision: Decision | None = None) -> dict[str, Any]
 
 def describe_evaluation(job: Job, decision: Decision | None) -> dict[str, Any]:
     """What `predict` needs in order to decide and certify as the run did."""
+    smoothing = smoothing_of(job)
+    certifiers = [smoothing] if smoothing else job.config.evaluation.certifiers
     return {
         "threat": dump(job.config.threat, job.registry),
-        "certifiers": dump(job.config.evaluation.certifiers, job.registry),
+        "certifiers": dump(certifiers, job.registry),
+        "smoothed": bool(smoothing),
         "tolerance": job.config.evaluation.tolerance,
         "decision": decision and asdict(decision),
         "plugin_files": code_versions(job.registry)["plugin_files"],
     }
+
+
+def smoothing_of(job: Job) -> SmoothingCertifier | None:
+    return smoothing_for(job.config.evaluation.certifiers, job.config.threat, job.tasks.train)
 
 
 def _training_range(job: Job) -> list[list[float]]:

@@ -52,6 +52,13 @@ def export(
         tempfile.TemporaryDirectory() as scratch,
     ):
         predictor = Predictor.open(folder, plugins, trusted)
+        require(
+            not predictor.description.get("smoothed"),
+            "A smoothed model cannot be exported: it draws noise and stops by a statistical test, "
+            "and its certificates do not hold for the network alone. Serve it with `predict` or "
+            "MLflow. For the network alone, export the run of "
+            "`evaluate RUN_ID evaluation.certifiers=[auto]`.",
+        )
         x = _random_rows(predictor) if rows is None else predictor.read(rows).x
         x = Task("check", x, x, None).inputs().to(placement(predictor.model, x)[1])
         # The digests of the training rows stay behind, since an export is made to be handed on.

@@ -17,6 +17,7 @@ from robust_transfer.auxiliary.recipes import rebuild
 from robust_transfer.config.convert import Converter
 from robust_transfer.contracts import Representation
 from robust_transfer.errors import require
+from robust_transfer.evaluation.voting import Smoothed
 from robust_transfer.experiment.reuse.plugin_files import (
     Plugins,
     offering_copies,
@@ -38,6 +39,7 @@ def load(
 
     It returns (rows, classes) logits, or (rows, 1): one logit for two classes, or a regression.
     If the run set a decision threshold, its logit is subtracted, so the sign is the decision.
+    A smoothed model returns the logits of its votes' shares, and abstains with a tie.
     `plugins` stands in for the run's own plugin files when they have changed or moved.
     """
     with model_folder(run_id, tracking_uri, plugins) as (folder, trusted):
@@ -109,7 +111,12 @@ def load_folder(folder: Path, plugins: Plugins = (), trusted: bool = True) -> nn
         )
         return representation.build(tuple(recipe["shape"]))
 
-    return SeenRows.read(folder).attach(load_model(folder, factory))
+    model, description = load_model(folder, factory), read_description(folder)
+    if description.get("smoothed"):
+        converter = Converter(recorded_registry(description["plugin_files"], plugins, trusted))
+        certifier = converter.component(description["certifiers"][0], "certifier", "model")
+        model = Smoothed(model, certifier).eval()
+    return SeenRows.read(folder).attach(model)
 
 
 def stored_model(

@@ -1,10 +1,10 @@
 """A trained model with all that is needed to use it on new rows."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,7 +29,8 @@ from robust_transfer.contracts import (
 from robust_transfer.errors import require
 from robust_transfer.evaluation.proofs import Proofs, prove, usable
 from robust_transfer.evaluation.subject import Subject
-from robust_transfer.experiment.reuse.description import describe_model
+from robust_transfer.evaluation.voting import Smoothed, abstains
+from robust_transfer.experiment.reuse.description import describe_model, smoothing_of
 from robust_transfer.experiment.reuse.loading import load_folder
 from robust_transfer.experiment.reuse.new_rows import read_rows
 from robust_transfer.experiment.reuse.plugin_files import Plugins, recorded_registry
@@ -64,6 +65,8 @@ class Predictor:
     def of(cls, job: "Job", model: nn.Module, decision: Decision | None = None) -> Self:
         """A model that was just trained. `model` and `decision` are as `decide` returns them."""
         description, config = describe_model(job, decision), job.config
+        if smoothing := smoothing_of(job):
+            model = Smoothed(model, smoothing).eval()
         registered = {entry.cls for entry in job.registry.entries}
         if not all(type(c) in registered for c in (config.threat, *config.evaluation.certifiers)):
             description |= {"threat": config.threat, "certifiers": config.evaluation.certifiers}
@@ -126,6 +129,9 @@ class Predictor:
         columns: dict[str, Any] = {"row": names if index is None else list(index)}
         x, outputs = new.x, self.outputs(new.x)
         columns["label" if self.classes else "prediction"] = self._labels(outputs)
+        if (tied := self.abstains(outputs)).any():
+            _log.warning("The smoothed model abstains on %s of %s rows.", tied.sum(), len(x))
+            columns["label"] = pd.Series(columns["label"], index, object).where(~tied, None)
         if certify and self.classes:
             columns["stable"] = self.stable(x)
         elif certify:
@@ -135,7 +141,7 @@ class Predictor:
             columns |= {f"probability_{name}": share for name, share in shares}
         if radius:
             columns["radius"] = self.radius(x)
-        return pd.DataFrame({**columns, "notes": new.marks()}, index=index)
+        return pd.DataFrame({**columns, "notes": self.notes(new, outputs)}, index=index)
 
     def outputs(self, x: Tensor) -> Array:
         """(rows, K), as `load`'s model returns them."""
@@ -145,6 +151,16 @@ class Predictor:
             outputs = subject.clean_outputs()
         require(outputs.isfinite().all(), "The model's outputs on these rows are not finite.")
         return outputs.numpy()
+
+    def abstains(self, outputs: Array) -> Array:
+        """Which rows of `outputs` a smoothed model gives no label."""
+        if isinstance(self.model, Smoothed):
+            return abstains(torch.from_numpy(outputs)).numpy()
+        return np.zeros(len(outputs), bool)
+
+    def notes(self, new: NewRows, outputs: Array) -> list[str]:
+        marks = zip(new.marks(), self.abstains(outputs), strict=True)
+        return ["; ".join(filter(None, [mark, "abstained" * bool(tied)])) for mark, tied in marks]
 
     def indices(self, x: Tensor) -> Array:
         """Each row's predicted class, as an index into `classes`."""
@@ -160,6 +176,8 @@ class Predictor:
 
     def stable(self, x: Tensor) -> Array:
         """True where no allowed change can alter the label. False: no proof was found."""
+        if isinstance(model := self.model, Smoothed):
+            return self._voted(x, partial(model.certify, threat=self.threat)).numpy()
         proofs = self._prove(x, torch.from_numpy(self.outputs(x)), self.threat)
         return proofs.certified.numpy() if proofs else np.zeros(len(x), bool)
 
@@ -181,6 +199,13 @@ class Predictor:
             self.classes or tolerance,
             "A regression has a radius only if its run set evaluation.tolerance.",
         )
+        if isinstance(model := self.model, Smoothed):
+            shares, inputs = self._voted(x, model.shares), Task("new", x, x, None).inputs
+            return certified_radii(
+                self.threat,
+                len(x),
+                lambda threat, rows, _: shares[rows] > model.needed_share(threat, inputs(rows)),
+            ).numpy()
         outputs = torch.from_numpy(self.outputs(x))
 
         def certified(threat: Threat, rows: Tensor, quick: bool) -> Tensor:
@@ -203,6 +228,16 @@ class Predictor:
             logits = torch.cat([torch.zeros_like(logits), logits + shift], dim=1)
         return logits.softmax(dim=1).numpy()
 
+    def _voted(self, x: Tensor, sample: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """What `sample(rows, labels)` finds for a smoothed model, and 0 where it abstains."""
+        outputs = self.outputs(x)
+        task = Task("new", x, torch.from_numpy(_indices(outputs)), self.classes)
+        _check_inputs(self.threat, task)
+        subject = Subject(self.model, task, self.threat, Scoring(task.kind), _BATCH_SIZE)
+        with self._evaluating():
+            found = [sample(rows, y) for _, rows, y in subject.batches(torch.arange(len(x)))]
+        return torch.cat(found) * torch.from_numpy(~self.abstains(outputs))
+
     def _prove(
         self,
         x: Tensor,
@@ -217,8 +252,7 @@ class Predictor:
         """
         y = torch.from_numpy(_indices(outputs.numpy())) if self.classes else outputs[:, 0]
         task = Task("new", x, y, self.classes)
-        if isinstance(threat, ChecksInputs):
-            threat.check(replace(task, x=torch.stack(x.aminmax(dim=0))).inputs())
+        _check_inputs(threat, task)
         scoring = Scoring(task.kind, None, tolerance)
         subject = Subject(self.model, task, threat, scoring, _BATCH_SIZE)
         with self._evaluating():
@@ -244,6 +278,11 @@ class Predictor:
 
 _NO_THREAT: Any = None
 """Clean outputs need no threat, and so no plugin that defines one."""
+
+
+def _check_inputs(threat: Threat, task: Task) -> None:
+    if isinstance(threat, ChecksInputs):
+        threat.check(replace(task, x=torch.stack(task.x.aminmax(dim=0))).inputs())
 
 
 def _indices(outputs: Array) -> Array:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from robust_transfer.config.convert import Converter
+from robust_transfer.config.convert import Converter, dump
 from robust_transfer.config.layers import Layer, parse_override, read, walk
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
@@ -43,7 +43,7 @@ from robust_transfer.experiment.results.measure import (
     split_metrics,
 )
 from robust_transfer.experiment.results.result import Result
-from robust_transfer.experiment.reuse.description import describe_evaluation
+from robust_transfer.experiment.reuse.description import describe_evaluation, smoothing_of
 from robust_transfer.experiment.reuse.loading import load_folder, run_folder
 from robust_transfer.experiment.reuse.plugin_files import left_out, recorded_registry
 from robust_transfer.experiment.reuse.threshold import Decision, as_trained
@@ -78,6 +78,7 @@ _UNUSED: dict[str, Any] = {
     "baselines": {},
     "trainer": {"accelerator": "auto", "devices": 1, "num_nodes": 1},
 }
+_WRAPPERS = ("decision", "smoothed")
 _log = logging.getLogger("robust_transfer")
 
 
@@ -95,11 +96,17 @@ def reevaluate(
     run_id, tags = stored.info.run_id, stored.data.tags
     with run_folder(store, run_id, plugins) as folder:
         model, description = load_folder(folder, plugins), read_description(folder)
+        if description.get("smoothed"):  # its noise stays as it is, whatever the threat
+            model = as_trained(model, description)
+            changes = [
+                Layer.of({"evaluation": {"certifiers": description["certifiers"]}}),
+                *changes,
+            ]
         as_is = description["inputs"]["encoding"].get("bytes") == "as_is"
         job = _job(store, run_id, changes, plugins, is_affine(model), as_is)
         decision, doubts = Decision.stored_in(description), list[str]()
         if any("decision" in change.values for change in changes):
-            model = as_trained(model, description)
+            model = as_trained(model, description) if decision else model
             decision = settle(job, model, doubts)
             model = decision.applied_to(model) if decision else model
         job = replace(job, warnings=(*job.warnings, *doubts))
@@ -115,9 +122,11 @@ def reevaluate(
         ):
             record_inputs(tracked, job)
             copy = shutil.copytree(folder, tracked.artifacts / "model")
-            if decision != Decision.stored_in(description):
-                save_model(copy, model, description)
-            amend_description(copy, _described(job, decision, description))
+            described = description | _described(job, decision, description)
+            if any((described[key] or 0) != (description.get(key) or 0) for key in _WRAPPERS):
+                save_model(copy, model, described)
+            else:
+                amend_description(copy, described)
             store_plugin_files(copy, job)
             shown.show("attacking and certifying")
             details: dict[str, Any] = {**links, "link": tracked.link, "store": tracked.store}
@@ -249,6 +258,7 @@ def _earlier(
     with suppress(InputError):  # it may have been removed
         runs.append(store.get(origin))
     threat = json.loads((artifacts / "provenance.json").read_bytes())["threat"]
+    smoothing = dump(smoothing_of(job), job.registry)
     active = [run for run in runs if run.info.lifecycle_stage == "active"]
     return [
         run
@@ -256,6 +266,7 @@ def _earlier(
         if json.loads(run.read("provenance.json") or "{}").get("threat") == threat
         and run.details.get("tolerance") == job.config.evaluation.tolerance
         and run.details.get("decision") == details["decision"]
+        and run.details.get("smoothing", {}).get("certifier") == smoothing
     ]
 
 

@@ -47,5 +47,6 @@ class Decision:
 
 
 def as_trained(model: nn.Module, description: Mapping[str, Any]) -> nn.Module:
-    """A stored model without its threshold."""
-    return next(model.children()) if description.get("decision") else model
+    """A stored model without its threshold or its smoothing."""
+    wrapped = description.get("decision") or description.get("smoothed")
+    return next(model.children()) if wrapped else model
