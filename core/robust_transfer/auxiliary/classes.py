@@ -1,5 +1,7 @@
 """Pairing a model's outputs with the target's."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -86,6 +88,38 @@ def guessed_order(
         f"has no names for its classes, so they are taken to be {_some(target.classes or ())}, "
         "in that order. State them with `classes`."
     )
+
+
+def narrowing(name: str, matrix: Tensor) -> str | None:
+    """What to bear in mind if a matrix from `output_map` drops or merges some of the classes."""
+    outputs, width = matrix.shape
+    if width <= outputs + (outputs == 1):
+        return None
+    return (
+        f"The figures are not those of {name} as it stands: its {width:,} classes are reduced to "
+        "the data's, so that it cannot err by choosing another."
+    )
+
+
+def misordered(outputs: Tensor, task: Task) -> list[str]:
+    """A warning, if another pairing of outputs and classes would be right far more often."""
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    if task.classes is None:
+        return []
+    count, rows = len(task.classes), len(task)
+    predicted = outputs.argmax(dim=1) if outputs.shape[1] > 1 else (outputs[:, 0] > 0).long()
+    confusion = (predicted.cpu() * count + task.y).bincount(minlength=count**2).view(count, count)
+    order = linear_sum_assignment(confusion.numpy(), maximize=True)[1]
+    right, best = int(confusion.trace()), int(confusion[range(count), order].sum())
+    if best - right < 2 * math.sqrt(rows) + count or best <= task.y.bincount().max():
+        return []
+    moved = [f"{task.classes[i]!r} as {task.classes[j]!r}" for i, j in enumerate(order) if i != j]
+    return [
+        f"The model's classes seem to be in another order: it is right on {right / rows:.1%} of "
+        f"the rows, but would be on {best / rows:.1%} if one read {', '.join(moved[:10])}. "
+        "Name them in the order of its outputs with `classes`."
+    ]
 
 
 def _some(names: tuple[str, ...]) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 from robust_transfer.adapter import Adapted, full_precision
 from robust_transfer.auxiliary.anatomy import divide
 from robust_transfer.auxiliary.calling import callable_on
-from robust_transfer.auxiliary.classes import Mismatch, guessed_order, output_map
+from robust_transfer.auxiliary.classes import Mismatch, guessed_order, narrowing, output_map
 from robust_transfer.auxiliary.inputs import input_layers
 from robust_transfer.auxiliary.origins import Found, OpenRun, find
 from robust_transfer.auxiliary.overlap import SeenRows, overlap_caveat, reordered_features
@@ -32,6 +32,8 @@ class Library:
     caveats: tuple[str, ...] = ()
     seen: SeenRows = field(default_factory=SeenRows)
     """The rows that the models are known to have been trained on."""
+    narrowings: tuple[str, ...] = ()
+    """For each model that has more classes than the target, a sentence that says so."""
 
 
 def gather(
@@ -40,7 +42,7 @@ def gather(
     """Load every entry, and try it on some of the target's training rows."""
     models: list[Auxiliary] = []
     warnings: list[str] = []
-    caveats, seen = [], SeenRows()
+    caveats, narrowings, seen = [], [], SeenRows()
     for index, entry in enumerate(entries):
         key = f"auxiliary.{index}" if len(entries) > 1 else "auxiliary"
         try:
@@ -49,15 +51,18 @@ def gather(
                     models += _to_be_trained(entry, tasks, key)
                     continue
                 found = _with_history(find(entry, open_run, folders, tasks), entry, tasks)
-                model, doubts = _fitted_to_target(entry, found, tasks, key)
+                model, doubts, narrowed = _fitted_to_target(entry, found, tasks, key)
         except InputError as error:
             raise InputError(f"{key}: {error}") from error
         models.append(model)
+        narrowings += [narrowed] if narrowed else []
         warnings += [f"{key} ({found.name}) {doubt}" for doubt in doubts]
         if found.seen is not None:
             seen += found.seen
             caveats.append(overlap_caveat(found.name, found.seen, tasks))
-    return Library(tuple(models), tuple(warnings), tuple(filter(None, caveats)), seen)
+    return Library(
+        tuple(models), tuple(warnings), tuple(filter(None, caveats)), seen, tuple(narrowings)
+    )
 
 
 def _with_history(found: Found, entry: AuxiliaryConfig, tasks: Tasks) -> Found:
@@ -94,7 +99,7 @@ def _to_be_trained(entry: AuxiliaryConfig, tasks: Tasks, key: str) -> list[Auxil
 @torch.no_grad()
 def _fitted_to_target(
     entry: AuxiliaryConfig, found: Found, tasks: Tasks, key: str
-) -> tuple[Auxiliary, list[str]]:
+) -> tuple[Auxiliary, list[str], str | None]:
     inputs, doubts = input_layers(entry, found, tasks)
     x = inputs(tasks.train.inputs(torch.linspace(0, len(tasks.train) - 1, _PROBED_ROWS).long()))
     x = x[::4] if x[0].numel() > _LARGE_INPUT else x
@@ -105,13 +110,14 @@ def _fitted_to_target(
         found.check(Adapted(module.model, replace(module.calling, link=None)), x)
     elif found.check:
         found.check(nn.Sequential(body, last), x)
-    head, mismatch = None, None
+    head, mismatch, narrowed = None, None, None
     try:
         if found.returns == "features":
             raise Mismatch("it is a feature extractor, with no classes of its own.")
         matrix = output_map(entry, outputs.shape[1], found.classes, found.regression, tasks.train)
         bias = torch.zeros(outputs.shape[1]) if last.bias is None else last.bias
         head = linear_layer(matrix @ last.weight, matrix @ bias)
+        narrowed = narrowing(found.name, matrix)
     except Mismatch as error:
         mismatch = f"{key} ({found.name}): {error}"
 
@@ -133,4 +139,4 @@ def _fitted_to_target(
             f"cannot be read as known layers ({obstacle or ', '.join(unknown)}), so the built-in "
             f"certifiers may certify nothing. {loading}"
         )
-    return Auxiliary(found.name, inputs, body, head, mismatch=mismatch), doubts
+    return Auxiliary(found.name, inputs, body, head, mismatch=mismatch), doubts, narrowed

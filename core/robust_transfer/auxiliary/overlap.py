@@ -51,11 +51,11 @@ class SeenRows:
         return SeenRows(torch.cat([self.digests, other.digests]), (*self.layouts, *new))
 
     @classmethod
-    def of(cls, tasks: Tasks) -> "SeenRows":
+    def of(cls, tasks: Tasks, trained: bool = True) -> "SeenRows":
         """The rows that a run on these tasks learns from, or chooses a checkpoint by."""
         used = [*tasks.sources, tasks.train, *filter(None, [tasks.validation])]
         inputs = tasks.described_inputs
-        return cls(digests(used), (Layout.of(inputs.names, inputs.encoding),))
+        return cls(digests(used if trained else ()), (Layout.of(inputs.names, inputs.encoding),))
 
     @classmethod
     def read(cls, folder: Path) -> "SeenRows":
@@ -100,7 +100,7 @@ def digests(tasks: Iterable[Task]) -> Tensor:
 def overlap_caveat(name: str, seen: SeenRows, tasks: Tasks) -> str | None:
     counts = [
         f"{count:,} of the {len(task):,} {use} rows"
-        for use, task in (("test", tasks.test), ("training", tasks.train))
+        for use, task in (("test", tasks.test), ("training", tasks.train))[: 2 - tasks.test_only]
         if len(seen.digests) and (count := seen.count(task, tasks.described_inputs))
     ]
     if not counts:

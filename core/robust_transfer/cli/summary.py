@@ -26,8 +26,10 @@ def print_result(result: Result) -> None:
         f"task{'' if details['sources'] == 1 else 's'}.\n"
         f"Threat: {details['threat']}.\n"
     )
-    if origin := details.get("evaluation_of"):
+    if (origin := details.get("evaluation_of")) and "outside_model" not in details:
         console.print(f"The model is that of run {origin}.\n")
+    if outside := details.get("outside_model"):
+        console.print(f"The model is {outside}, which was trained elsewhere.\n")
     if decision := details.get("decision"):
         console.print(_decision(decision) + "\n")
     if votes := details.get("smoothing"):
@@ -92,7 +94,8 @@ def _cell(value: float | None, share: bool) -> str:
 
 def _table(result: Result, measure: str, title: str) -> Table:
     table, share = _blank_table(title), measure == "error"
-    runs = {f"{result.details['algorithm']} (this run)": result.metrics}
+    name = result.details.get("outside_model") or result.details["algorithm"]
+    runs = {f"{name} (this run)": result.metrics}
     runs |= {label: baseline["metrics"] for label, baseline in result.baselines.items()}
     for index, (label, metrics) in enumerate(runs.items()):
         cells = (_cell(metrics.get(f"target/test/{level}_{measure}"), share) for level in _LEVELS)

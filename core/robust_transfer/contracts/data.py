@@ -177,6 +177,8 @@ class Tasks:
     is too small for a caveat. Every guarantee is widened by it."""
     held_out_tasks: tuple[Task, ...] = field(default=(), kw_only=True)
     """Tasks like the sources that pretraining never sees. They stand in for the target."""
+    test_only: bool = False
+    """Whether there are no training rows. `train` then repeats the test rows, for `evaluate`."""
 
     @property
     def labels(self) -> tuple[bool | int | float | str, ...] | None:

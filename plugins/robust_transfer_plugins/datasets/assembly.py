@@ -14,7 +14,13 @@ from robust_transfer.errors import require
 from robust_transfer_plugins.datasets.augmentation import Augmentation
 from robust_transfer_plugins.datasets.limits import MAX_TASKS
 from robust_transfer_plugins.datasets.names import Array, Names, find, listing
-from robust_transfer_plugins.datasets.splitting import TRAIN, Layout, Splitting, shuffled
+from robust_transfer_plugins.datasets.splitting import (
+    TRAIN,
+    Layout,
+    Splitting,
+    few_groups,
+    shuffled,
+)
 
 Classes = tuple[tuple[str, ...], ...]
 """Each entry is one class, or several that merge into one."""
@@ -58,6 +64,7 @@ class Splits:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     caveats: tuple[str, ...]
+    test_only: bool = False
 
     @property
     def reference(self) -> Array:
@@ -81,6 +88,8 @@ class Assembly(Splitting):
     class_groups: Mapping[str, Classes] | None = None
     """Makes tasks from one labelled set: each task's name, and its classes."""
     augment: Augmentation | None = None
+    test_only: bool = False
+    """Test on every row, unless training rows are marked or given a size. `evaluate` sets it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -110,6 +119,11 @@ class Assembly(Splitting):
         used, held = self._sources([p for p in sources if p.name not in lone], rows, source_seed)
         if idle := sorted({p.name for p in sources} - {p.name for p in used} - set(lone)):
             warnings.append(f"Sources with no training rows are left out: {listing(idle)}.")
+        sized = self.train_size or self.train_fraction or self.shots or self.validation_size
+        marked = rows.layout.uses is not None and (rows.layout.uses[target.rows] == TRAIN).any()
+        if self.test_only and not (sized or marked):
+            plan = Splits(used, held, {}, tuple(notes), tuple(warnings), (), test_only=True)
+            return self._all_tested(plan, target, rows.layout.groups, split_seed)
         if not hold_out:
             whole = {"train": target, "test": target}
             return Splits(used, held, whole, tuple(notes), tuple(warnings), ())
@@ -129,6 +143,16 @@ class Assembly(Splitting):
         caveats = (*split.caveats, *_shared_groups(rows.layout.groups, parts["test"], used))
         return Splits(used, held, parts, tuple(notes), tuple(warnings), caveats)
 
+    def _all_tested(self, plan: Splits, target: Part, groups: Array | None, seed: int) -> Splits:
+        total, count = len(target.rows), self.test_size or len(target.rows)
+        require(count <= total, f"data.test_size is {count}, but there are only {total:,} rows.")
+        part = target.select(np.sort(shuffled(np.arange(total), seed)[:count]))
+        note = f"Of the target's {total:,} rows, {count:,} are tested and none is for training."
+        plan = replace(plan, target={"train": part, "test": part}, notes=(*plan.notes, note))
+        if groups is None or (blocks := len(np.unique(groups[part.rows]))) == count:
+            return plan
+        return replace(plan, caveats=(few_groups(count, blocks),))
+
     def plan_as_sources(self, rows: Rows, seed: int) -> Splits:
         """Every task as a source for some other dataset's target."""
         notes = list(rows.notes)
@@ -137,7 +161,9 @@ class Assembly(Splitting):
 
     def build(self, plan: Splits, read: Callable[[Array], Tensor], inputs: Inputs) -> Tasks:
         """The tasks of a plan. `read` gives the inputs of the rows that it is asked for."""
-        target = {use: part.task(read(part.rows)) for use, part in plan.target.items()}
+        parts = {"test": plan.target["test"]} if plan.test_only else plan.target
+        target = {use: part.task(read(part.rows)) for use, part in parts.items()}
+        target = {"train": target["test"], **target} if plan.test_only else target
         return Tasks(
             sources=self.augmented(tasks_of(plan.sources, read), inputs),
             train=self.augmented([target["train"]], inputs)[0],
@@ -149,7 +175,8 @@ class Assembly(Splitting):
             caveats=plan.caveats,
             warnings=plan.warnings,
             notes=plan.notes,
-            positions={use: torch.tensor(part.rows) for use, part in plan.target.items()},
+            positions={use: torch.tensor(part.rows) for use, part in parts.items()},
+            test_only=plan.test_only,
         )
 
     def augmented(self, tasks: Sequence[Task], inputs: Inputs) -> tuple[Task, ...]:

@@ -151,11 +151,15 @@ class Splitting:
                 "draws from one distribution, and rows that are later still may differ again."
             )
         elif blocks < len(test):
-            caveats.append(
-                f"The {len(test):,} test rows come from only {blocks:,} groups, so they are not "
-                "independent and the confidence intervals are too narrow."
-            )
+            caveats.append(few_groups(len(test), blocks))
         return Split(parts[0], parts[1], test, f"by {what}", tuple(caveats))
+
+
+def few_groups(rows: int, groups: int) -> str:
+    return (
+        f"The {rows:,} test rows come from only {groups:,} groups, so they are not independent "
+        "and the confidence intervals are too narrow."
+    )
 
 
 def shuffled(rows: Array, seed: int) -> Array:

@@ -114,6 +114,8 @@ class Table(Dialect, Labelled):
         table, found, rows, kept = self._read()
         plan = self.plan(rows, generator, hold_out=hold_out)
         by_use = {use: kept[chosen] for use, chosen in _by_use(plan).items()}
+        if plan.test_only:  # an outside model has a feature for each category, tested or not
+            by_use |= {"reference": kept, "train": kept}
         impute, most = self.missing == "impute", self.max_categories
         features = list(table_features.fitted(found, by_use, impute=impute, most=most))
         parts = (*plan.sources, *plan.source_tests, *plan.target.values())
@@ -131,7 +133,7 @@ class Table(Dialect, Labelled):
         caveats, cautions = table_dropping.doubts(table, len(tasks.test))
         subjects: list[str] = []
         share = float(table.dropped.get("duplicates", 0))
-        if hold_out and self.group_column is None:
+        if hold_out and not plan.test_only and self.group_column is None:
             subjects += table_subjects.shared_subjects(
                 table, others, found, plan, kept, self.categorical
             )

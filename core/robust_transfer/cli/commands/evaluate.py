@@ -3,15 +3,20 @@
 import json
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from robust_transfer.cli.options import Json, Plugins, TrackingUri
+from robust_transfer.errors import require
 
 
 def command(
-    run_id: Annotated[str, typer.Argument(help="The run whose model is evaluated.")],
+    run_id: Annotated[
+        str,
+        typer.Argument(metavar="RUN_ID|CONFIG", help="A run, or a config that names a `model`."),
+    ],
     overrides: Annotated[
         list[str] | None,
         typer.Argument(
@@ -23,17 +28,23 @@ def command(
     as_json: Json = False,
     tracking_uri: TrackingUri = None,
 ) -> None:
-    """Evaluate saved models under another threat or other attacks, each as a linked run."""
+    """Attack and certify a run's model again, or a model from elsewhere, with no training."""
     runs = [run_id, *(word for word in overrides or () if "=" not in word)]
     settings = [word for word in overrides or () if "=" in word]
     if tracking_uri:
         settings.append(f"tracking.uri={json.dumps(tracking_uri, ensure_ascii=False)}")
 
     from robust_transfer.cli.summary import print_result, print_results
+    from robust_transfer.config.layers import shipped
+    from robust_transfer.experiment.reuse.outside_model import evaluate_config
     from robust_transfer.experiment.reuse.reevaluation import reevaluate_each
 
     with redirect_stdout(sys.stderr):  # a plugin's prints must not spoil the result
-        results = reevaluate_each(runs, settings, plugins=plugin or (), progress=True)
+        if set(run_id) & set("./\\") or Path(run_id).is_file() or run_id in shipped():
+            require(len(runs) == 1, "Give one config, or else the ids of runs.")
+            results = [evaluate_config(run_id, settings, plugins=plugin or (), progress=True)]
+        else:
+            results = reevaluate_each(runs, settings, plugins=plugin or (), progress=True)
     if len(runs) == 1:
         print(results[0].to_json()) if as_json else print_result(results[0])
     elif as_json:

@@ -74,8 +74,11 @@ def prepare_tasks(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
 
 
 def _default_job(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
-    library = _library(layer, registry, tasks)
-    situation, settings = _situation(layer, registry, tasks, library), layer.values.get("algorithm")
+    library = library_of(layer, registry, tasks)
+    situation, settings = (
+        situation_of(layer, registry, tasks, library),
+        layer.values.get("algorithm"),
+    )
 
     def with_baselines(algorithm_name: str | None) -> Job:
         job = _job(layer, registry, tasks, library, algorithm_name)
@@ -138,7 +141,7 @@ def _tasks_for_bounds(layer: Layer, registry: Registry) -> int:
     return max(bound.held_out_tasks(evaluation.delta) for bound in needy)
 
 
-def _library(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
+def library_of(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
     values, convert = layer.resolved(), Converter(registry, layer.folders).convert
     if values.get("auxiliary") in (None, {}):
         return Library()
@@ -151,7 +154,7 @@ def _library(layer: Layer, registry: Registry, tasks: Tasks) -> Library:
     )
 
 
-def _situation(layer: Layer, registry: Registry, tasks: Tasks, library: Library) -> Situation:
+def situation_of(layer: Layer, registry: Registry, tasks: Tasks, library: Library) -> Situation:
     convert = Converter(registry, layer.folders).convert
     threat = convert(layer.resolved()["threat"], Threat, "threat")
     given = frozenset(without_blanks(layer).values)
@@ -168,7 +171,7 @@ def _job(
 ) -> Job:
     converter, situation = (
         Converter(registry, layer.folders),
-        _situation(layer, registry, tasks, library),
+        situation_of(layer, registry, tasks, library),
     )
     tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *library.caveats])))
     settings = with_defaults(layer, situation, converter, algorithm_name)
@@ -218,7 +221,7 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
                 "its `data` changes the target's rows, so it is not comparable.",
             )
         same = "auxiliary" in layer.values and not {"auxiliary", "data"} & changes.values.keys()
-        library = job.library if same else _library(layer, job.registry, tasks)
+        library = job.library if same else library_of(layer, job.registry, tasks)
         other = _job(layer, job.registry, tasks, library)
         # A baseline learns every held-out task again only if its own settings ask for that.
         cheap = tuple(b for b in other.config.bounds if not isinstance(b, NeedsHeldOutTasks))

@@ -83,6 +83,7 @@ def check_tasks(tasks: Tasks, name: str) -> None:
 def check_job(config: Config, setup: Setup, tasks: Tasks, registry: Registry) -> list[str]:
     """Raise InputError for what cannot work, and return warnings for what is merely doubtful."""
     threat, target = config.threat, tasks.train
+    require(not tasks.test_only, "data.test_only leaves no rows to train on. It is for `evaluate`.")
     for task in [target, *tasks.sources]:
         require(
             task.kind in kinds_of(config.loss),

@@ -28,6 +28,9 @@ _MOST_VALUES = 1_000_000
 
 def screen(tasks: Tasks) -> Tasks:
     """The tasks with more warnings. Those that concern the bounds are caveats or cautions too."""
+    if tasks.test_only:
+        alone = screen(replace(tasks, train=tasks.train.select(slice(0)), test_only=False))
+        return replace(alone, train=tasks.train, test_only=True)
     target = _target_sample(tasks)
     copied = list(copies(tasks))
     caveats = [*tasks.caveats, *(finding for finding, share in copied if share is None)]
@@ -121,6 +124,8 @@ def _foreign_classes(tasks: Tasks) -> Iterator[str]:
 
 
 def _absent(task: Task) -> list[str]:
+    if not len(task):
+        return []
     present = set(task.y.unique().tolist()) if task.classes else set()
     return [name for index, name in enumerate(task.classes or ()) if index not in present]
 
@@ -136,7 +141,7 @@ def _lacking(classes: Sequence[str], lack: str) -> str:
 def _target_sample(tasks: Tasks) -> Sample:
     """The target's rows in the order of the data, where the dataset gives it."""
     parts = {"train": tasks.train, "validation": tasks.validation, "test": tasks.test}
-    present = {use: task for use, task in parts.items() if task is not None}
+    present = {use: task for use, task in parts.items() if task}
     if not all(use in tasks.positions for use in present):
         return _sample(list(present.values()))
     positions = torch.cat([tasks.positions[use] for use in present])

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from robust_transfer.auxiliary.classes import misordered
 from robust_transfer.config.convert import Converter, dump
 from robust_transfer.config.layers import Layer, parse_override, read, walk
 from robust_transfer.config.runtime import TrackingConfig
 from robust_transfer.config.schema import Config
-from robust_transfer.contracts import Setup
+from robust_transfer.contracts import Setup, Tasks
 from robust_transfer.errors import InputError, choices, require, require_format
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare import Job, load_tasks
@@ -112,6 +113,8 @@ def reevaluate(
         job = replace(job, warnings=(*job.warnings, *doubts))
         # An evaluation of an evaluation is linked to the run that trained the model.
         links = {"evaluation_of": tags.get("evaluation_of", run_id)}
+        if outside := tags.get("outside_model"):
+            links["outside_model"] = outside
         name = tracking.run_name or f"evaluation of {run_name(job, tags.get('baseline'))}"
         for warning in job.warnings:
             _log.warning("%s", warning)
@@ -132,7 +135,7 @@ def reevaluate(
             details: dict[str, Any] = {**links, "link": tracked.link, "store": tracked.store}
             details["decision"] = decision and asdict(decision)
             earlier = _earlier(store, job, details, tracked.artifacts)
-            result = _measure(tracked.id, job, model, tracked.artifacts, earlier)
+            result = measure(tracked.id, job, model, tracked.artifacts, earlier, not outside)
             result = replace(result, details=result.details | details)
             publish(tracked, result)
             store_page(store, tracked.id)
@@ -220,6 +223,12 @@ def _job(
         "If the same files have moved, give their new place, as in data.path=FILE.",
     )
     tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *provenance["caveats"]])))
+    return evaluation_job(config, layer, tasks, registry, linear)
+
+
+def evaluation_job(
+    config: Config, layer: Layer, tasks: Tasks, registry: Registry, linear: bool
+) -> Job:
     given = config.threat
     config = replace(config, threat=fit_threat(given, tasks).threat)
     check_device(config.trainer)
@@ -270,17 +279,28 @@ def _earlier(
     ]
 
 
-def _measure(
-    run_id: str, job: Job, model: nn.Module, artifacts: Path, earlier: Sequence[RunRecord] = ()
+def measure(
+    run_id: str,
+    job: Job,
+    model: nn.Module,
+    artifacts: Path,
+    earlier: Sequence[RunRecord] = (),
+    trained: bool = True,
 ) -> Result:
+    """`trained` says that the model learnt from the job's training rows."""
     tasks, start = job.tasks, time.perf_counter()
     model.to(world_of(job).device)
     report = assess(model, tasks.test, held_out_plan(job))
-    metrics = split_metrics("train", assess(model, tasks.train, plan_of(job)), tasks.train, model)
-    metrics |= held_out_metrics(job, report, model)
+    metrics = held_out_metrics(job, report, model)
+    if trained:
+        fitted = assess(model, tasks.train, plan_of(job))
+        metrics = split_metrics("train", fitted, tasks.train, model) | metrics
     write_held_out(artifacts, job, report)
     metrics["time/evaluation"] = time.perf_counter() - start
     warnings = [*job.warnings, *report.warnings, *compare_with_baselines(job, metrics, {})[1]]
     details = held_out_details(job, report)
+    if not trained:
+        warnings += misordered(report.outputs, tasks.test)
+        details |= {"train_rows": 0, "sources": 0}
     details |= rank_attacks(artifacts, report, [run.outcomes for run in earlier])
     return Result(run_id, metrics, warnings=list(dict.fromkeys(warnings)), details=details)

@@ -23,7 +23,9 @@ from robust_transfer.nn.storage import save_model, storable
 _log = logging.getLogger("robust_transfer")
 
 
-def store_model(folder: Path, job: Job, model: nn.Module, decision: Decision | None = None) -> None:
+def store_model(
+    folder: Path, job: Job, model: nn.Module, decision: Decision | None = None, trained: bool = True
+) -> None:
     from robust_transfer.tracking.pyfunc import describe_as_mlflow_model  # slow to import
 
     description = describe_model(job, decision)
@@ -33,7 +35,7 @@ def store_model(folder: Path, job: Job, model: nn.Module, decision: Decision | N
         _log.warning("The model's weights are stored, but it will not load: %s.", error)
         model = Opaque(model, {"live": type(model).__name__, "obstacle": str(error)})
     save_model(folder, model, description)
-    (SeenRows.of(job.tasks) + job.library.seen).save(folder)
+    (SeenRows.of(job.tasks, trained) + job.library.seen).save(folder)
     store_plugin_files(folder, job)
     packages = [owner.name for owner in job.registry.owners if not owner.path]
     describe_as_mlflow_model(folder, description, packages)
