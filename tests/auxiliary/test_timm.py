@@ -1,5 +1,8 @@
 """A real timm model, downloaded by name. It needs the extra `vision` and the model hub."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,12 @@ from PIL import Image
 import robust_transfer
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.running.saved_job import (
+    ORDER,
+    input_digests,
+    read_order,
+    write_order,
+)
 
 timm = pytest.importorskip("timm", reason="the extra `vision` is not installed")
 pytestmark = pytest.mark.slow
@@ -50,6 +59,17 @@ def test_bilinear_resizing_keeps_the_whole_image():
     expected = logits(X[:2], 224)
     found = model.head(model.body(model.inputs(X[:2])))[:, 0]
     torch.testing.assert_close(found, expected[:, 510] - expected[:, 30], atol=1e-3, rtol=0)
+
+
+def test_a_run_that_began_without_the_publishers_crop_resumes_without_it():
+    settings = config(size=32, resize="bilinear", outputs={"frog": [30], "ship": [510]})
+    np.savez("rows.npz", x=settings["data"].pop("x"), y=settings["data"].pop("y"))
+    settings["data"]["path"] = "rows.npz"
+    write_order(Path(), job := prepare(settings))
+    order = json.loads(Path(ORDER).read_text())
+    del order["values"]["auxiliary"]["resize"], order["settings"]["auxiliary"][0]["resize"]
+    order["inputs"] = input_digests(job, order["settings"])
+    assert read_order(json.dumps(order), "old", [], []).config.auxiliary[0].resize == "bilinear"
 
 
 def test_mismatches_are_explained():

@@ -125,7 +125,7 @@ def feature_names(inputs: Inputs) -> Sequence[str]:
 def deviations(tasks: Tasks) -> tuple[Tensor, str]:
     """Each feature's standard deviation, and the rows that it was taken over."""
     rows = _flat_rows(tasks.sources or [tasks.train])
-    whose = "source rows" if tasks.sources else TARGET_ROWS
+    whose = "source rows" if tasks.sources else "test rows" if tasks.test_only else TARGET_ROWS
     return rows.std(dim=0, correction=0).double(), f"the {len(rows):,} {whose}"
 
 

@@ -26,6 +26,20 @@ def changed_keys(now: Mapping[str, Any], recorded: Mapping[str, Any]) -> list[st
     return [key for key, value in recorded.items() if key not in known or known[key] != value]
 
 
+def with_earlier_resizing(layer: Layer, recorded: Mapping[str, Any]) -> Layer:
+    """A run that recorded no `resize` for its timm models resized their images bilinearly."""
+    given, entries = layer.values.get("auxiliary"), recorded.get("auxiliary")
+    if not entries or "resize" in entries[0]:
+        return layer
+
+    def earlier(entry: Any) -> Any:
+        from_timm = isinstance(entry, Mapping) and entry.get("timm")
+        return {**entry, "resize": "bilinear"} if from_timm else entry
+
+    changed = list(map(earlier, given)) if isinstance(given, list) else earlier(given)
+    return Layer({**layer.values, "auxiliary": changed}, layer.folders)
+
+
 def layer_of(recorded: Mapping[str, Any], keys: list[str]) -> Layer:
     """A layer that gives these dotted keys their recorded values."""
     layer = Layer()

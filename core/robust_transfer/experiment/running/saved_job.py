@@ -26,6 +26,7 @@ from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.running.recorded_settings import (
     changed_keys,
     layer_of,
+    with_earlier_resizing,
     without_new_keys,
 )
 from robust_transfer.files import write_atomically
@@ -151,6 +152,7 @@ def read_order(
     if name_in(layer.values.get("algorithm")) is None:  # the default may have changed since
         layer = layer.under(Layer({"algorithm": {"name": order["settings"]["algorithm.name"]}}))
     layer = layer.under(Layer({"tracking": {"run_name": order["run_name"]}}))
+    layer = with_earlier_resizing(layer, order["settings"])
     job = _as_recorded(layer, overrides, order["settings"], registry, what)
     for name, found in input_digests(job, order["settings"]).items():
         # A run may have held in memory what is streamed now.
