@@ -103,7 +103,7 @@ def test_marked_source_rows_are_held_out(split):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"train_size": 120}, "0 for testing"),
+        ({"train_size": 120, "test_size": 5}, "only 0 rows are left"),
         ({"train_size": 121}, "only 120 rows"),
         ({"shots": 31}, "only 30 rows"),
         ({"shots": 1, "train_size": 4}, "only one of"),

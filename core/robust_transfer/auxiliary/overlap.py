@@ -101,7 +101,7 @@ def overlap_caveat(name: str, seen: SeenRows, tasks: Tasks) -> str | None:
     counts = [
         f"{count:,} of the {len(task):,} {use} rows"
         for use, task in (("test", tasks.test), ("training", tasks.train))[: 2 - tasks.test_only]
-        if len(seen.digests) and (count := seen.count(task, tasks.described_inputs))
+        if task and len(seen.digests) and (count := seen.count(task, tasks.described_inputs))
     ]
     if not counts:
         return None

@@ -65,6 +65,8 @@ class Evidence:
 
     def task(self, split: Split) -> Task:
         task = self.train if split == "train" else self.heldout
+        if task is None and not self.outline.facts.get("unfinished"):
+            raise Unavailable("the run has no test rows")
         if task is None:
             raise Unavailable("there are no validation rows, and training never reads test rows")
         return task

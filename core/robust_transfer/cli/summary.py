@@ -32,18 +32,19 @@ def print_result(result: Result) -> None:
         console.print(f"The model is {outside}, which was trained elsewhere.\n")
     if decision := details.get("decision"):
         console.print(_decision(decision) + "\n")
-    if votes := details.get("smoothing"):
+    if details["test_rows"] and (votes := details.get("smoothing")):
         console.print(
             f"The model is smoothed: it predicts by a vote under noise. It abstained on "
             f"{votes['abstained']:,} test rows, which count as errors. Each certificate is false "
             f"with a chance of at most {votes['false_proof']:g}, which the bracket allows for.\n"
         )
-    if "target/test/clean_error" in result.metrics:
+    split, kind = ("test", "Test") if details["test_rows"] else ("cv", "Cross-validated")
+    if f"target/{split}/clean_error" in result.metrics:
         within = f" (a miss by more than {details['tolerance']:g})" if details["tolerance"] else ""
-        console.print(_table(result, "error", f"Test error{within}"))
+        console.print(_table(result, "error", f"{kind} error{within}"))
     if details["kind"] == "regression":
-        console.print(_table(result, "rmse", "Test RMSE"))
-        console.print(_table(result, "loss", f"Test loss ({details['loss']})"))
+        console.print(_table(result, "rmse", f"{kind} RMSE"))
+        console.print(_table(result, "loss", f"{kind} loss ({details['loss']})"))
     console.print(
         "Lower is better. Attacked: at the worst inputs found. Certified: a proof shows that no "
         "attack can do worse on these rows.\n"
@@ -63,7 +64,7 @@ def print_result(result: Result) -> None:
         console.print(_curve(details["curve"]))
     if ranking := details.get("facts", {}).get("ranking"):
         console.print(_ranking(ranking))
-    console.print(_bracket(result.metrics, details) + "\n")
+    console.print((_bracket if details["test_rows"] else _estimate)(result.metrics, details) + "\n")
     on_tasks = [b for b in result.bounds if EXCHANGEABLE in b["conditions"] and b["theoretical"]]
     for bound in on_tasks:
         console.print(_new_task(bound, details) + "\n")
@@ -94,14 +95,17 @@ def _cell(value: float | None, share: bool) -> str:
 
 def _table(result: Result, measure: str, title: str) -> Table:
     table, share = _blank_table(title), measure == "error"
+    split = "test" if result.details["test_rows"] else "cv"
     name = result.details.get("outside_model") or result.details["algorithm"]
     runs = {f"{name} (this run)": result.metrics}
     runs |= {label: baseline["metrics"] for label, baseline in result.baselines.items()}
     for index, (label, metrics) in enumerate(runs.items()):
-        cells = (_cell(metrics.get(f"target/test/{level}_{measure}"), share) for level in _LEVELS)
+        cells = (
+            _cell(metrics.get(f"target/{split}/{level}_{measure}"), share) for level in _LEVELS
+        )
         table.add_row(label, *cells, style=None if index else "bold")
     table.add_row(
-        "best constant", *[_cell(result.metrics.get(f"constant/test/{measure}"), share)] * 3
+        "best constant", *[_cell(result.metrics.get(f"constant/{split}/{measure}"), share)] * 3
     )
     return table
 
@@ -155,6 +159,23 @@ def _ranking(entries: Sequence[Mapping[str, Any]]) -> Table:
         table.add_row(f"and {len(entries) - _MAX_SOURCES} more")
     table.caption = "Gain: held-out robust loss saved over a constant.\n"
     return table
+
+
+def _estimate(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
+    sentence = "There are no test rows, so there is no bracket."
+    if any(name.startswith("target/cv/") for name in metrics):
+        sentence += (
+            " The figures above are estimates, not guarantees: each label was tested on a model "
+            "that learnt from four fifths of them, and the stored model learnt from all."
+        )
+    if (error := metrics.get("target/cv/certified_error")) is not None:
+        rows = details["train_rows"]
+        share = (error * rows + 2) / (rows + 4)  # so that no errors do not mean no doubt
+        sentence += (
+            f" The certified error is about {error:.0%}, with a standard error of at least "
+            f"{100 * math.sqrt(share * (1 - share) / (rows + 4)):.0f} points."
+        )
+    return " ".join([sentence, *details["caveats"]])
 
 
 def _new_task(bound: Mapping[str, Any], details: Mapping[str, Any]) -> str:

@@ -87,6 +87,11 @@ class Task:
         again = self.redrawn and replace(self.redrawn.select(rows), held=x)
         return replace(self, x=x, y=self.y[rows], redrawn=again)
 
+    def without_rows(self) -> "Task":
+        """The `test` of a target that has no test rows."""
+        x = torch.empty(0, *self.shape, dtype=self.x.dtype)
+        return Task(self.name, x, self.y[:0], self.classes)
+
     def converted(self, x: Tensor) -> Self:
         """The task with `x`, which must be its own inputs in another type."""
         again = self.redrawn and replace(self.redrawn.to(x.dtype), held=x)
@@ -147,6 +152,7 @@ class Tasks:
     sources: tuple[Task, ...]
     train: Task
     test: Task
+    """It may have no rows. The run then estimates its errors by cross-validation."""
     validation: Task | None = None
     source_tests: tuple[Task, ...] = ()
     """Held-out rows of source tasks, matched to them by name."""

@@ -59,16 +59,13 @@ class Comparison:
     shown: Sequence[str] = ()
     """The keys that a table shows. The rest follow from each row's method."""
 
-    def metric(self, level: str) -> str:
-        return f"target/test/{level}_{self.measure}"
-
 
 def compare(runs: Sequence[RunRecord], by: str | None = None) -> Comparison:
     candidates, runs = len(runs), join_evaluations(runs)
-    measure = "error" if all("target/test/clean_error" in r.metrics for r in runs) else "loss"
+    measure = "error" if all(f"target/{r.split}/clean_error" in r.metrics for r in runs) else "loss"
     by, delta = by or _usual_level(runs, measure), min(run.details["delta"] for run in runs)
     require(
-        by == "attacked" or any(f"target/test/{by}_{measure}" in run.metrics for run in runs),
+        by == "attacked" or any(f"target/{r.split}/{by}_{measure}" in r.metrics for r in runs),
         f"None of these runs has a {by} test {measure} to rank by.",
     )
     entries: list[Entry] = []
@@ -78,7 +75,8 @@ def compare(runs: Sequence[RunRecord], by: str | None = None) -> Comparison:
         unequal = bool(differing([part(row.settings, ATTACKS) for row in block]))
         order = (by, "attacked", "certified", "clean")
         levels = [level for level in order if not (unequal and level == "attacked")]
-        keys, fair = [f"target/test/{level}_{measure}" for level in levels], by in levels
+        keys = [f"target/{block[0].split}/{level}_{measure}" for level in levels]
+        fair = by in levels
         block.sort(key=lambda r: [r.metrics[k].mean if k in r.metrics else math.inf for k in keys])
         best, first = block[0], len(entries) + 1
         for number, row in enumerate(block, start=first):
@@ -98,10 +96,9 @@ def compare(runs: Sequence[RunRecord], by: str | None = None) -> Comparison:
 
 def _usual_level(runs: Sequence[RunRecord], measure: str) -> str:
     """Certificates rank the rows if every run has them, and one beats a constant predictor."""
-    key, constant = f"target/test/certified_{measure}", f"constant/test/{measure}"
-    useful = all(key in run.metrics for run in runs) and any(
-        run.metrics[key] < run.metrics.get(constant, math.inf) for run in runs
-    )
+    figures = [run.metrics.get(f"target/{run.split}/certified_{measure}") for run in runs]
+    bars = [run.metrics.get(f"constant/{run.split}/{measure}", math.inf) for run in runs]
+    useful = None not in figures and any((a or 0) < b for a, b in zip(figures, bars, strict=True))
     return "certified" if useful else "attacked"
 
 

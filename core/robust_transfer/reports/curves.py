@@ -59,7 +59,7 @@ def row_lines(comparison: Comparison) -> list[Line]:
             level: [
                 (float(eps), figure.mean)
                 for eps, entry in members
-                if (figure := entry.row.metrics.get(comparison.metric(level)))
+                if (figure := entry.row.figure(level, comparison.measure))
             ]
             for level in _LEVELS
         }

@@ -143,7 +143,7 @@ def _row(comparison: Comparison, entry: Entry, is_own: bool) -> dict[str, Any]:
         for run in row.runs
         if row.bracket and measure == "error"
     ]
-    constant = row.metrics.get(f"constant/test/{measure}")
+    constant = row.constant(measure)
     return {
         "number": entry.number,
         "heading": _setting_of(comparison, entry) if entry.number == entry.best else None,
@@ -151,7 +151,7 @@ def _row(comparison: Comparison, entry: Entry, is_own: bool) -> dict[str, Any]:
         "is_own": is_own,
         "settings": wording.settings(comparison, entry),
         "runs": row.runs,
-        "figures": [wording.figure(row.metrics.get(comparison.metric(k)), measure) for k in LEVELS],
+        "figures": [wording.figure(row.figure(k, measure), measure) for k in LEVELS],
         "behind": wording.difference(comparison, entry),
         "bracket": wording.bracket(row.bracket),
         "bars": bars,

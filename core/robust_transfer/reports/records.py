@@ -59,6 +59,11 @@ class RunRecord:
     def trained_in(self) -> str:
         return str(self.details.get("evaluation_of", self.run_id))
 
+    @property
+    def split(self) -> str:
+        """Where its figures come from: `test` rows, or `cv` for cross-validation."""
+        return "test" if self.details["test_rows"] else "cv"
+
     @cached_property
     def outcomes(self) -> dict[str, NDArray[np.float64]]:
         """Each test row's figures, such as `attacked_error`. Empty if the table is damaged."""

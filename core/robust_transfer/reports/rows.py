@@ -38,6 +38,16 @@ class Row:
     def seeds(self) -> list[int]:
         return [run.seed for run in self.runs]
 
+    @property
+    def split(self) -> str:
+        return self.runs[0].split
+
+    def figure(self, level: str, measure: str) -> Figure | None:
+        return self.metrics.get(f"target/{self.split}/{level}_{measure}")
+
+    def constant(self, measure: str) -> Figure | None:
+        return self.metrics.get(f"constant/{self.split}/{measure}")
+
     @cached_property
     def metrics(self) -> dict[str, Figure]:
         """Those that every run has: a mean over the rest would hide the runs that went worst."""
@@ -60,7 +70,7 @@ def group(runs: Sequence[RunRecord]) -> list[Row]:
     """A seed counts once in a row. An exact repeat is dropped, and any other gets a new row."""
     methods: dict[str, dict[int, dict[str, RunRecord]]] = defaultdict(lambda: defaultdict(dict))
     for run in runs:
-        outcome = {k: v for k, v in run.metrics.items() if k.startswith("target/test/")}
+        outcome = {k: v for k, v in run.metrics.items() if k.startswith(f"target/{run.split}/")}
         repeats = methods[identity([run.method, run.settings])][run.seed]
         repeats.setdefault(identity([run.fingerprints, outcome]), run)
     rows = []

@@ -52,7 +52,7 @@ def figures(comparison: Comparison) -> list[list[str]]:
     """The right of the table, header first: how each row did."""
     lines = [["seeds", *LEVELS, "behind"]]
     for entry in comparison.entries:
-        values = (entry.row.metrics.get(comparison.metric(level)) for level in LEVELS)
+        values = (entry.row.figure(level, comparison.measure) for level in LEVELS)
         cells = (wording.figure(value, comparison.measure) for value in values)
         lines.append([str(len(entry.row.runs)), *cells, wording.difference(comparison, entry)])
     return lines
@@ -163,7 +163,7 @@ def _csv_cells(comparison: Comparison, entry: Entry) -> dict[str, Any]:
         cells[key] = wording.spelt(row.settings[key]) if key in row.settings else None
     cells |= {"seeds": len(row.runs), "run_ids": " ".join(run.run_id for run in row.runs)}
     for key, figure in row.metrics.items():
-        if key.startswith("target/test/"):
+        if key.startswith(f"target/{row.split}/"):
             cells |= {f"{key} {name}": value for name, value in asdict(figure).items()}
     if row.bracket:
         cells["bracket lower"], cells["bracket upper"] = row.bracket

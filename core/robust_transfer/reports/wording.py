@@ -69,7 +69,7 @@ def bracket(ends: tuple[float, float] | None) -> str:
 def difference(comparison: Comparison, entry: Entry) -> str:
     if entry.number == entry.best:
         rivals = any(e.best == entry.best and e is not entry for e in comparison.entries)
-        ranked = comparison.metric(comparison.by) in entry.row.metrics
+        ranked = entry.row.figure(comparison.by, comparison.measure)
         return "best" if rivals and ranked and entry.ranked else ABSENT
     if (gap := entry.differences.get(comparison.by)) is None:
         return ABSENT
@@ -91,7 +91,14 @@ def listed(noun: str, numbers: Iterable[int]) -> str:
 def legend(comparison: Comparison) -> str:
     """What the columns hold."""
     entries, measure = comparison.entries, comparison.measure
-    sentences = [f"Test {measure}{' in %' * (measure == 'error')}; lower is better."]
+    untested = [entry.number for entry in entries if entry.row.split == "cv"]
+    kind = "Cross-validated" if len(untested) == len(entries) else "Test"
+    sentences = [f"{kind} {measure}{' in %' * (measure == 'error')}; lower is better."]
+    if untested:
+        sentences.append(
+            f"There are no test rows in {listed('row', untested)}, so those figures are estimates "
+            "from cross-validation."
+        )
     if any(len(entry.row.runs) > 1 for entry in entries):
         sentences.append("The mean over seeds ± the standard deviation.")
     sentences.append(
@@ -135,12 +142,14 @@ def verdict(comparison: Comparison, winner: Winner) -> tuple[str, str]:
         if unpaired := [e.number for e in rivals if by not in e.differences]:
             standing += f" It could not be paired with {listed('row', unpaired)}."
     ours, constant = (
-        entry.row.metrics.get(key)
-        for key in (comparison.metric(by), f"constant/test/{comparison.measure}")
+        entry.row.figure(by, comparison.measure),
+        entry.row.constant(comparison.measure),
     )
     if ours and constant and constant.mean <= ours.mean:
         standing += " A constant predictor does at least as well."
     promise = f"Its {'best ' * (len(entry.row.runs) > 1)}run is {run.run_id} (seed {run.seed})."
+    if run.split == "cv":
+        return standing, f"{promise} With no test rows, it has no bracket."
     if winner.lower is None:
         return standing, f"{promise} A guarantee needs evaluation.tolerance."
     promise += (

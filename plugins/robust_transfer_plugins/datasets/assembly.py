@@ -60,7 +60,7 @@ class Splits:
     sources: tuple[Part, ...]
     source_tests: tuple[Part, ...]
     target: Mapping[str, Part]
-    """`train`, `test`, and `validation` if there is one."""
+    """`train`, and `validation` and `test` where they have rows."""
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     caveats: tuple[str, ...]
@@ -140,7 +140,9 @@ class Assembly(Splitting):
             f"The target's {len(target.rows):,} rows are split {split.method}: "
             f"{', '.join(sizes)} (split {digest.hexdigest()})."
         )
-        caveats = (*split.caveats, *_shared_groups(rows.layout.groups, parts["test"], used))
+        caveats = split.caveats
+        if "test" in parts:
+            caveats += tuple(_shared_groups(rows.layout.groups, parts["test"], used))
         return Splits(used, held, parts, tuple(notes), tuple(warnings), caveats)
 
     def _all_tested(self, plan: Splits, target: Part, groups: Array | None, seed: int) -> Splits:
@@ -167,7 +169,7 @@ class Assembly(Splitting):
         return Tasks(
             sources=self.augmented(tasks_of(plan.sources, read), inputs),
             train=self.augmented([target["train"]], inputs)[0],
-            test=target["test"],
+            test=target.get("test") or target["train"].without_rows(),
             validation=target.get("validation"),
             source_tests=tuple(tasks_of(plan.source_tests, read)),
             inputs=inputs,

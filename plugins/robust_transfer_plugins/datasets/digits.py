@@ -24,6 +24,8 @@ class Digits:
     held_out_share: float = 0.0
     """The share of the remaining images that is kept for held-out tasks, and not for testing.
     With 0, held-out tasks take a fifth of the sources' images."""
+    test_size: int | None = None
+    """None: all the images that are left. It may be 0."""
     share_images: bool = True
     """False deals the `source_size` images out, so that the sources are independent."""
 
@@ -39,6 +41,7 @@ class Digits:
             self.share_images or self.source_size >= 3 * self.sources,
             "Without share_images, source_size must give each source at least 3 images.",
         )
+        require((self.test_size or 0) >= 0, "test_size cannot be negative.")
         require(0 <= self.held_out_share < 1, "held_out_share must be at least 0 and below 1.")
         require(
             self.target is None or (self.target and set(self.target) < set(range(10))),
@@ -61,6 +64,11 @@ class Digits:
         order = torch.randperm(len(x), generator=generator)
         shared, train, validation, test = order.split([*sizes, len(x) - sum(sizes)])
         spare, test = test.tensor_split([int(self.held_out_share * len(test))])
+        require(
+            (self.test_size or 0) <= len(test),
+            f"data.test_size is {self.test_size}, but only {len(test):,} images are left.",
+        )
+        test = test[: self.test_size]
 
         # Every group holds the digit 0, so no two are the same split seen from opposite sides.
         splits = [frozenset((0, *others)) for others in combinations(range(1, 10), 4)]

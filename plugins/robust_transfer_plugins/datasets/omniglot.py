@@ -57,8 +57,7 @@ class Omniglot:
     def __post_init__(self) -> None:
         require(self.ways is None or self.ways > 1, "ways must be at least 2.")
         require(self.shots > 0 and self.size > 0, "shots and size must be positive.")
-        require(self.queries is None or self.queries > 0, "queries must be positive.")
-        for key in ("validation_shots", "episode", "sources", "held_out"):
+        for key in ("queries", "validation_shots", "episode", "sources", "held_out"):
             require((getattr(self, key) or 0) >= 0, f"{key} cannot be negative.")
         require(self.held_out or self.targets != "held_out", "targets: held_out needs held_out.")
 
@@ -144,13 +143,13 @@ class Omniglot:
         for character in characters:
             drawings = order[y[order] == character]
             require(
-                taken + (self.queries or 1) <= len(drawings),
+                taken + (1 if self.queries is None else self.queries) <= len(drawings),
                 f"data.shots and data.queries need more than a character's {len(drawings)} "
                 "drawings.",
             )
             uses[drawings[: self.shots]] = 0
             uses[drawings[self.shots : taken]] = 1
-            uses[drawings[taken:][-(self.queries or 0) :]] = 2
+            uses[drawings[taken:][::-1][: self.queries]] = 2
         return characters, [order[uses[order] == use] for use in range(3)]
 
     def _turned(self, sources: Sequence[Task]) -> Iterator[Task]:

@@ -44,19 +44,20 @@ class Splitting:
     """Training rows for each class."""
     validation_size: int = 0
     test_size: int | None = None
-    """None: all the rows that are left."""
+    """None: all the rows that are left. 0: no test rows, and by default every row trains."""
 
     def __post_init__(self) -> None:
         sizes = (self.train_size, self.train_fraction, self.shots)
         require(sizes.count(None) >= 2, "Give only one of train_size, train_fraction and shots.")
-        for key in ("train_size", "shots", "test_size"):
+        for key in ("train_size", "shots"):
             size = getattr(self, key)
             require(size is None or size > 0, f"{key} must be positive, not {size}.")
         require(
-            self.train_fraction is None or 0 < self.train_fraction < 1,
+            self.train_fraction is None or 0 < self.train_fraction <= 1,
             f"train_fraction must lie between 0 and 1, not {self.train_fraction}.",
         )
         require(self.validation_size >= 0, "validation_size cannot be negative.")
+        require((self.test_size or 0) >= 0, "test_size cannot be negative.")
 
     def divide(self, rows: Array, labels: Names | None, layout: Layout, seed: int) -> Split:
         """Split the target's rows, whose `labels` have one entry for each of them."""
@@ -70,23 +71,28 @@ class Splitting:
             ranks = shuffled(np.arange(groups.max() + 1), seed + 1)
             split = self._by_blocks(order, ranks[groups], "group")
         else:
-            train, rest = self._draw(order, labels, len(rows) // 2)
+            train, rest = self._draw(order, labels, self._usual(len(rows)))
             validation, test = np.split(rest, [self.validation_size])
             split = Split(train, validation, test, "at random")
+        untested = self.test_size == 0 or len(split.train) + len(split.validation) == len(rows)
         require(
-            len(split.train) and len(split.test),
+            len(split.train) and (len(split.test) or untested),
             f"data: splitting the target's {len(rows):,} rows {split.method} gives "
             f"{len(split.train):,} for training, {len(split.validation):,} for validation and "
-            f"{len(split.test):,} for testing. Training and testing each need some.",
+            f"{len(split.test):,} for testing. Training needs some, and so does testing unless "
+            "data.test_size is 0.",
         )
         require(
             len(split.test) >= (self.test_size or 0),
             f"data.test_size is {self.test_size}, but only {len(split.test):,} rows are left.",
         )
         # From the far end, so that the test rows stay the same as the training set grows.
-        test = split.test[-(self.test_size or 0) :]
+        test = split.test[:0] if untested else split.test[-(self.test_size or 0) :]
         method = f"{split.method}, {self.shots} a class" if self.shots else split.method
         return Split(rows[split.train], rows[split.validation], rows[test], method, split.caveats)
+
+    def _usual(self, rows: int) -> int:
+        return rows - self.validation_size if self.test_size == 0 else rows // 2
 
     def _count(self, available: int, default: int) -> int:
         if self.train_fraction is not None:
@@ -137,7 +143,7 @@ class Splitting:
         require(self.shots is None, f"data.shots cannot go with a split by {what}.")
         rest = order[np.argsort(keys[order], kind="stable")]
         parts = []
-        for count in (self._count(len(order), len(order) // 2), self.validation_size):
+        for count in (self._count(len(order), self._usual(len(order))), self.validation_size):
             taken, rest = rest[:count], rest[count:]
             if len(taken):
                 rest = rest[keys[rest] != keys[taken[-1]]]
@@ -145,7 +151,13 @@ class Splitting:
         test = order[np.isin(order, rest)]
         blocks = len(np.unique(keys[test]))
         caveats = []
-        if what == "time":
+        if self.test_size == 0 or not len(test):
+            if what == "time" or len(np.unique(keys[parts[0]])) < len(parts[0]):
+                caveats.append(
+                    f"The rows are tied by {what}, which cross-validation ignores, so its "
+                    "estimate may be too hopeful."
+                )
+        elif what == "time":
             caveats.append(
                 "The test rows are later than the training rows, so the two are not independent "
                 "draws from one distribution, and rows that are later still may differ again."

@@ -130,14 +130,25 @@ class Table(Dialect, Labelled):
         warnings = [] if most else _new_categories(found, features, by_use["held_out"])
         roles = {fold(getattr(self, key) or "") for key in _ROLES}
         others = [name for name in table.shared_headers() if fold(name) not in roles]
-        caveats, cautions = table_dropping.doubts(table, len(tasks.test))
+        caveats, cautions = table_dropping.doubts(table, len(tasks.test or tasks.train))
         subjects: list[str] = []
         share = float(table.dropped.get("duplicates", 0))
-        if hold_out and not plan.test_only and self.group_column is None:
+        unsplit = not hold_out or plan.test_only or self.group_column is not None
+        if not unsplit and len(tasks.test):
             subjects += table_subjects.shared_subjects(
                 table, others, found, plan, kept, self.categorical
             )
             share += table_subjects.subject_share(table, others, plan, kept)
+        elif not unsplit and len(tasks.train) > 4:
+            train = plan.target["train"]
+            held = np.arange(len(train.rows)) % 5 == 0
+            fold_plan = replace(
+                plan, target={"train": train.select(~held), "test": train.select(held)}
+            )
+            found_in_fold = table_subjects.shared_subjects(
+                table, others, found, fold_plan, kept, self.categorical
+            )
+            subjects += [each.replace("test rows", "rows of a fold") for each in found_in_fold]
         explained = subjects or tasks.caveats
         advice = {} if explained else {"dependence": table_subjects.splitting_advice(table, others)}
         return replace(
@@ -323,7 +334,11 @@ def _new_categories(found: Sequence[Feature], fitted: Sequence[Feature], rows: A
 def _by_use(plan: Splits) -> dict[str, Array]:
     held_out = [part.rows for use, part in plan.target.items() if use != "train"]
     train = plan.target["train"].rows
-    return {"reference": plan.reference, "train": train, "held_out": np.concatenate(held_out)}
+    return {
+        "reference": plan.reference,
+        "train": train,
+        "held_out": np.concatenate([train[:0], *held_out]),
+    }
 
 
 OFFERS = {"table": Table}

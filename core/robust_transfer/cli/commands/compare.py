@@ -141,7 +141,11 @@ def _with_outsiders(
     store: "Store", selection: "Selection", comparison: "Comparison"
 ) -> "Comparison":
     """The correction for the pick covers only the runs compared, so tell of any others."""
-    tests = {winner.run.fingerprints["test"] for winner in comparison.winners}
+    tests = {
+        winner.run.fingerprints["test"]
+        for winner in comparison.winners
+        if winner.run.split == "test"
+    }
     sharing = (run for test in tests for run in store.tagged({"fingerprint.test": test}))
     others = {run.info.run_id for run in sharing if run.info.status == "FINISHED"}
     if not (count := len(others - {run.run_id for run in selection.runs})):

@@ -60,7 +60,9 @@ def _print_sweep(result: "Sweep") -> None:
     from rich.table import Table
 
     console, groups = Console(markup=False, highlight=False, emoji=False), result.summary
-    errors = any("target/test/clean_error" in group.metrics for group in groups)
+    splits = {key.split("/")[1] for g in groups for key in g.metrics if key.startswith("target/")}
+    split = "cv" if splits == {"cv"} else "test"
+    errors = any(f"target/{split}/clean_error" in group.metrics for group in groups)
     measure = "error" if errors else "loss"
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for key in groups[0].settings:
@@ -68,10 +70,11 @@ def _print_sweep(result: "Sweep") -> None:
     for name in ("runs", *_LEVELS):
         table.add_column(name, justify="right", no_wrap=True)
     for group in groups:
-        figures = (group.metrics.get(f"target/test/{level}_{measure}") for level in _LEVELS)
+        figures = (group.metrics.get(f"target/{split}/{level}_{measure}") for level in _LEVELS)
         cells = (_cell(each, errors) for each in figures)
         table.add_row(*group.settings.values(), f"{group.finished}/{group.points}", *cells)
-    console.print(f"\nTest {measure}: the mean over seeds ± the standard deviation.\n")
+    kind = "Test" if split == "test" else "Cross-validated"
+    console.print(f"\n{kind} {measure}: the mean over seeds ± the standard deviation.\n")
     console.print(table)
     if warned := sum(bool(run["warnings"]) for run in result.runs):
         console.print(f"\n{warned} of {len(result.runs)} runs have warnings: --json lists them.")

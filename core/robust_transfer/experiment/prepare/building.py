@@ -216,8 +216,8 @@ def _baseline(job: Job, label: str, changes: Layer) -> Job:
         if "data" in changes.values:
             tasks = load_tasks(layer, job.registry, held_out=len(tasks.held_out_tasks))
             require(
-                fingerprint([tasks.train, tasks.test])
-                == fingerprint([job.tasks.train, job.tasks.test]),
+                fingerprint([tasks.train, tasks.test or tasks.train])
+                == fingerprint([job.tasks.train, job.tasks.test or job.tasks.train]),
                 "its `data` changes the target's rows, so it is not comparable.",
             )
         same = "auxiliary" in layer.values and not {"auxiliary", "data"} & changes.values.keys()

@@ -30,8 +30,8 @@ from robust_transfer.registry import Registry
 
 
 def every_task(tasks: Tasks) -> list[Task]:
-    extra = [tasks.validation] if tasks.validation else []
-    return [*tasks.sources, *tasks.source_tests, tasks.train, *extra, tasks.test]
+    extra = [task for task in (tasks.validation, tasks.test) if task]
+    return [*tasks.sources, *tasks.source_tests, tasks.train, *extra]
 
 
 def check_tasks(tasks: Tasks, name: str) -> None:
@@ -148,6 +148,7 @@ def check_evaluation(config: Config, tasks: Tasks, registry: Registry, linear: b
     if config.decision:
         config.decision.check(tasks)
     if curve := config.evaluation.curve:
+        require(len(tasks.test), "evaluation.curve needs test rows, and the data has none.")
         threats_by_size(threat, curve, Scoring(target.kind, None, config.evaluation.tolerance))
     for attack in config.evaluation.attacks:
         setting = AttackSetting(threat, target.kind, linear, seeks_errors=True)

@@ -32,7 +32,7 @@ def screen(tasks: Tasks) -> Tasks:
         alone = screen(replace(tasks, train=tasks.train.select(slice(0)), test_only=False))
         return replace(alone, train=tasks.train, test_only=True)
     target = _target_sample(tasks)
-    copied = list(copies(tasks))
+    copied = list(copies(tasks) if tasks.test else _copies_in_a_fold(tasks))
     caveats = [*tasks.caveats, *(finding for finding, share in copied if share is None)]
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
     notes = [*tasks.notes, *(finding for finding, share in copied if share)]
@@ -54,6 +54,16 @@ def screen(tasks: Tasks) -> Tasks:
         notes=tuple(dict.fromkeys(notes)),
         doubtful_share=tasks.doubtful_share + sum(share or 0.0 for _, share in copied),
     )
+
+
+def _copies_in_a_fold(tasks: Tasks) -> Iterator[tuple[str, float | None]]:
+    """With no test rows, copies among the training rows would flatter cross-validation."""
+    held = torch.arange(len(tasks.train)) % 5 == 4
+    if held.any():
+        train, test = (tasks.train.select(mask.nonzero()[:, 0]) for mask in (~held, held))
+        for finding, share in copies(replace(tasks, train=train, test=test)):
+            if share is None:
+                yield f"In a fold of cross-validation, {finding}", None
 
 
 def _leaks(tasks: Tasks, target: Sample) -> Iterator[str]:

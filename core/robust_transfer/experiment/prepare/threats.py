@@ -90,10 +90,10 @@ def with_rounding_doubts(threat: Threat, tasks: Tasks) -> Tasks:
 
     Where the share is large, the threat that is attacked is not the user's, which is a caveat.
     """
-    budgets = feature_budgets(threat, tasks.test)
+    budgets = feature_budgets(threat, tasks.test or tasks.train)
     if budgets is None:
         return tasks
-    x = _sample(tasks.test)
+    x = _sample(tasks.test or tasks.train)
     size = x.abs().quantile(0.9, dim=0)
     steps = (size.nextafter(torch.tensor(torch.inf)) - size).double()
     shares = (steps / 2 / budgets).where(budgets > 0, 0)

@@ -32,7 +32,7 @@ def with_bytes_as_they_are(tasks: Tasks) -> Tasks:
         held_out_tasks=tuple(map(converted, tasks.held_out_tasks)),
         train=converted(tasks.train),
         validation=tasks.validation and converted(tasks.validation),
-        test=converted(tasks.test),
+        test=converted(tasks.test) if tasks.test else converted(tasks.train).without_rows(),
         inputs=replace(inputs, encoding={**inputs.encoding, "bytes": "as_is"}),
         notes=(
             *tasks.notes,

@@ -15,6 +15,7 @@ from robust_transfer.evaluation import Plan, Report
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.results.attack_ranking import rank_attacks
 from robust_transfer.experiment.results.constant import constant_metrics
+from robust_transfer.experiment.results.cross_validation import cross_validate
 from robust_transfer.experiment.results.measure import (
     class_recall,
     plan_of,
@@ -33,8 +34,9 @@ from robust_transfer.theory.negligible import widened
 
 
 def evaluations_of(job: Job) -> list[tuple[Task, Plan]]:
-    """The target's training rows, then its test rows."""
-    return [(job.tasks.train, plan_of(job)), (job.tasks.test, held_out_plan(job))]
+    """The target's training rows, then its test rows if it has any."""
+    test = [(job.tasks.test, held_out_plan(job))] if job.tasks.test else []
+    return [(job.tasks.train, plan_of(job)), *test]
 
 
 def findings(
@@ -48,11 +50,17 @@ def findings(
     """`evaluated` has a report for each of `evaluations_of`, which began at the time `start`."""
     job, ledger = learner.job, learner.ledger
     tasks, device = job.tasks, learner.world.device
-    reports = dict(zip(("train", "test"), evaluated, strict=True))
+    reports = dict(zip(("train", "test"), evaluated, strict=False))
     metrics = split_metrics("train", reports["train"], tasks.train, model)
-    metrics |= held_out_metrics(job, reports["test"], model)
+    report, doubts = evaluated[-1], list[str]()
+    if tasks.test:
+        metrics |= held_out_metrics(job, report, model)
+        write_held_out(artifacts, job, report)
+    else:
+        estimates, doubts = cross_validate(learner)
+        metrics |= estimates
+        write_split(artifacts / "split.csv", tasks)
     metrics |= source_metrics(job, ledger.fits, device)
-    write_held_out(artifacts, job, reports["test"])
     for path, fitted in ledger.fits.items():
         metrics[f"time/{fitted.stage.name}"] = fitted.seconds
         if path.startswith("adapt/"):
@@ -65,10 +73,10 @@ def findings(
     bounds, failures = final_bounds(learner, model.to(device), reports, artifacts)
     failures += withheld
     metrics |= {**bound_metrics(bounds), "time/bounds": time.perf_counter() - start}
-    warnings = [*job.warnings, *ledger.warnings, *reports["test"].warnings, *failures]
-    details = {**held_out_details(job, reports["test"]), "facts": ledger.facts}
-    if len(reports["test"].standings) > 1:
-        details |= rank_attacks(artifacts, reports["test"])
+    warnings = [*job.warnings, *ledger.warnings, *report.warnings, *doubts, *failures]
+    details = {**held_out_details(job, report), "facts": ledger.facts}
+    if tasks.test and len(report.standings) > 1:
+        details |= rank_attacks(artifacts, report)
     details["trained_on_attacks"] = _trained_on_attacks(learner)
     return Result(run_id, metrics, bounds, {}, list(dict.fromkeys(warnings)), details)
 
@@ -151,7 +159,7 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "certifiers": list(report.certifiers),
         "diagnostics": list(report.diagnostics),
         "curve": [asdict(point) for point in report.curve],
-        "recall": class_recall(report, tasks.test),
+        "recall": class_recall(report, tasks.test) if tasks.test else {},
         **_smoothing_details(job, report),
     }
 

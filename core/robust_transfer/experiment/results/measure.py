@@ -117,7 +117,9 @@ def compare_with_baselines(
     """The gains over scratch, and a warning for each rival that is clearly better under attack."""
     gains: dict[str, float] = {}
     warnings = []
-    measure = "error" if "target/test/attacked_error" in metrics else "loss"
+    split, rows = ("test", job.tasks.test) if job.tasks.test else ("cv", job.tasks.train)
+    kind = "test" if job.tasks.test else "cross-validated"
+    measure = "error" if f"target/{split}/attacked_error" in metrics else "loss"
     if job.config.decision:  # a threshold gives up plain error for the rare class's sake
         measure = "balanced_error"
     for label, theirs in baselines.items():
@@ -128,27 +130,26 @@ def compare_with_baselines(
             "balanced_error": measure == "balanced_error",
         }
         for name in same_rule:
-            key = f"target/test/attacked_{name}"
+            key = f"target/{split}/attacked_{name}"
             if not (same_rule[name] and key in metrics and key in theirs):
                 continue
             gain, algorithm = theirs[key] - metrics[key], other.algorithm
-            if label == "scratch" or (
-                isinstance(algorithm, FromScratch) and algorithm.from_scratch
-            ):
+            scratch = isinstance(algorithm, FromScratch) and algorithm.from_scratch
+            if job.tasks.test and (label == "scratch" or scratch):
                 gain_key = f"transfer/{name}_gain"
                 gains[gain_key] = min(gain, gains.get(gain_key, gain))
-            if name == measure and -gain > _noise(name, metrics[key], len(job.tasks.test)):
+            if name == measure and -gain > _noise(name, metrics[key], len(rows)):
                 warnings.append(
-                    f"The baseline {label!r} beats this run: its attacked test {name} is "
+                    f"The baseline {label!r} beats this run: its attacked {kind} {name} is "
                     f"{theirs[key]:.4g} against {metrics[key]:.4g}."
                 )
     ours, constant = (
-        metrics.get(f"target/test/attacked_{measure}"),
-        metrics.get(f"constant/test/{measure}"),
+        metrics.get(f"target/{split}/attacked_{measure}"),
+        metrics.get(f"constant/{split}/{measure}"),
     )
     if ours is not None and constant is not None and constant <= ours:
         warnings.append(
-            f"{_CONSTANT_WINS}: its test {measure} is {constant:.4g} under any attack, "
+            f"{_CONSTANT_WINS}: its {kind} {measure} is {constant:.4g} under any attack, "
             f"against {ours:.4g}."
         )
     return gains, warnings

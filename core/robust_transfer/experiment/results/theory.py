@@ -64,8 +64,8 @@ def final_bounds(
     learner: Learner, model: nn.Module, reports: Mapping[str, Report], artifacts: Path
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """Records and warnings for the finished model. It also stores the figure and the quantities."""
-    known = {"train": reports["train"], "heldout": reports["test"]}
-    evidence = _evidence(learner, model, learner.job.tasks.test, known)
+    known = {"heldout" if use == "test" else use: report for use, report in reports.items()}
+    evidence = _evidence(learner, model, learner.job.tasks.test or None, known)
     records, warnings, quantities = _evaluate(learner, evidence)
     warnings += _measure_requested(quantities)
     computed = {name: describe(quantity) for name, quantity in quantities.computed().items()}
@@ -98,7 +98,7 @@ def bounds_of(learner: Learner, model: nn.Module) -> tuple[list[dict[str, Any]],
 
 def evidence_of(learner: Learner, model: nn.Module) -> Evidence:
     """What the quantities of a finished model are computed from."""
-    return _evidence(learner, model, learner.job.tasks.test, {})
+    return _evidence(learner, model, learner.job.tasks.test or None, {})
 
 
 def _evaluate(

@@ -222,6 +222,10 @@ def _job(
         f"The data is not that of the run {run_id}, so its test rows may have been trained on. "
         "If the same files have moved, give their new place, as in data.path=FILE.",
     )
+    require(
+        len(tasks.test),
+        f"The run {run_id} has no test rows to evaluate on. Run it again with the new settings.",
+    )
     tasks = replace(tasks, caveats=tuple(dict.fromkeys([*tasks.caveats, *provenance["caveats"]])))
     return evaluation_job(config, layer, tasks, registry, linear)
 

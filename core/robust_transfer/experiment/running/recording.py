@@ -63,7 +63,10 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
     config, code = resolved_config(job.config, job.layer, job.registry), code_versions(job.registry)
     tasks = every_task(job.tasks)
     read = all(task.lazy.surveyed for task in tasks if task.lazy)
-    data = {"data": fingerprint(tasks, read), "test": fingerprint([job.tasks.test], read)}
+    data = {
+        "data": fingerprint(tasks, read),
+        "test": fingerprint([job.tasks.test or job.tasks.train], read),
+    }
     run.log_params(as_params({key: value for key, value in config.items() if key != "baselines"}))
     run.set_tags(
         as_params({"fingerprint": data, "version": code["packages"], "plugin": code["plugins"]})

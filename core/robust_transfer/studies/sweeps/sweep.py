@@ -19,7 +19,7 @@ from robust_transfer.tracking.location import redact
 from robust_transfer.training.digest import digest
 
 FORMAT = 1
-HEADLINE = ("target/test/", "guarantee/", "transfer/")
+HEADLINE = ("target/test/", "target/cv/", "guarantee/", "transfer/")
 """The metrics whose means are also logged on the parent run."""
 
 
