@@ -89,9 +89,8 @@ class Synthetic:
     def __post_init__(self) -> None:
         require(0 < self.features <= self.dimension, "features must be between 1 and dimension.")
         require(self.classes > 2, "classes must exceed 2; for two use kind: binary.")
-        require(
-            min(self.source_size, self.train_size, self.test_size) > 0, "Sizes must be positive."
-        )
+        require(min(self.source_size, self.train_size) > 0, "Sizes must be positive.")
+        require(self.test_size >= 0, "test_size cannot be negative.")
         require(
             min(self.sources, self.validation_size, self.noise) >= 0, "Nothing may be negative."
         )
