@@ -120,13 +120,19 @@ def load_tasks(
     tasks = load_holding_out(dataset, seed, held_out)
     check_tasks(tasks, registry.name_of(dataset))
     if held_out:
-        entries = convert(values.get("auxiliary") or [], tuple[AuxiliaryConfig, ...], "auxiliary")
-        tasks = hold_out(tasks, seed, held_out, [n for each in entries for n in each.sources or ()])
+        tasks = hold_out(tasks, seed, held_out, auxiliary_sources(layer, registry))
     trainer = convert(values.get("trainer") or {}, TrainerConfig, "trainer")
     workers = default_workers(trainer.devices) if trainer.workers is None else trainer.workers
     tasks = with_streaming_notes(screen(tasks), workers)
     as_is = bytes_fit_domain(tasks, threat) if bytes_as_is is None else bytes_as_is
     return with_bytes_as_they_are(tasks) if as_is else tasks
+
+
+def auxiliary_sources(layer: Layer, registry: Registry) -> list[str]:
+    """The source tasks that auxiliary models are to be trained on."""
+    convert, given = Converter(registry, layer.folders).convert, layer.resolved().get("auxiliary")
+    entries = convert(given or [], tuple[AuxiliaryConfig, ...], "auxiliary")
+    return [name for entry in entries for name in entry.sources or ()]
 
 
 def _tasks_for_bounds(layer: Layer, registry: Registry) -> int:

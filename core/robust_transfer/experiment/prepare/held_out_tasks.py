@@ -31,12 +31,13 @@ def load_holding_out(dataset: Dataset, seed: int, count: int) -> Tasks:
         return dataset.load(stream(seed, "data"))
 
 
-def hold_out(tasks: Tasks, seed: int, count: int, needed: Sequence[str] = ()) -> Tasks:
+def hold_out(tasks: Tasks, seed: int, count: int, needed: Sequence[str] = (), labels: int | None = None) -> Tasks:
     """Move `count` sources, drawn blindly, to `held_out_tasks`. With too few, none is moved.
 
-    The sources that are named in `needed` stay.
+    The sources that are named in `needed` stay. So do those that cannot give `labels` training
+    rows, which are by default as many as the target has.
     """
-    able = [task for task in candidates(tasks) if task.name not in needed]
+    able = [task for task in candidates(tasks, labels) if task.name not in needed]
     if not count or tasks.held_out_tasks or len(able) < count or len(tasks.sources) == count:
         return tasks
     order = torch.randperm(len(able), generator=stream(seed, "held-out tasks"))
@@ -44,7 +45,7 @@ def hold_out(tasks: Tasks, seed: int, count: int, needed: Sequence[str] = ()) ->
     kept = [task for task in tasks.sources if task not in held]
     note = (
         f"{count} of the {len(tasks.sources)} source tasks are held out of pretraining. They were "
-        f"drawn from the {len(able)} that {requirement(tasks)}."
+        f"drawn from the {len(able)} that are of the target's kind and large enough."
     )
     # Inputs that both sides label are halved, so that pretraining sees none of the held-out ones.
     for pool in {id(task.x) for task in held} & {id(task.x) for task in kept}:
@@ -67,9 +68,9 @@ def _cut(tasks: list[Task], pool: int, rows: Tensor) -> list[Task]:
     return [replace(t, x=x, y=t.y[rows]) if id(t.x) == pool else t for t in tasks]
 
 
-def candidates(tasks: Tasks) -> list[Task]:
+def candidates(tasks: Tasks, labels: int | None = None) -> list[Task]:
     """The sources that could stand in for the target."""
-    return [task for task in tasks.sources if most_labels(task, tasks) >= len(tasks.train)]
+    return [task for task in tasks.sources if most_labels(task, tasks) >= (labels or len(tasks.train))]
 
 
 def requirement(tasks: Tasks) -> str:

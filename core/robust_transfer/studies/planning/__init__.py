@@ -1,0 +1,1 @@
+"""How many labels, or source tasks, a wanted error needs."""
