@@ -31,7 +31,9 @@ def load_holding_out(dataset: Dataset, seed: int, count: int) -> Tasks:
         return dataset.load(stream(seed, "data"))
 
 
-def hold_out(tasks: Tasks, seed: int, count: int, needed: Sequence[str] = (), labels: int | None = None) -> Tasks:
+def hold_out(
+    tasks: Tasks, seed: int, count: int, needed: Sequence[str] = (), labels: int | None = None
+) -> Tasks:
     """Move `count` sources, drawn blindly, to `held_out_tasks`. With too few, none is moved.
 
     The sources that are named in `needed` stay. So do those that cannot give `labels` training
@@ -70,7 +72,9 @@ def _cut(tasks: list[Task], pool: int, rows: Tensor) -> list[Task]:
 
 def candidates(tasks: Tasks, labels: int | None = None) -> list[Task]:
     """The sources that could stand in for the target."""
-    return [task for task in tasks.sources if most_labels(task, tasks) >= (labels or len(tasks.train))]
+    return [
+        task for task in tasks.sources if most_labels(task, tasks) >= (labels or len(tasks.train))
+    ]
 
 
 def requirement(tasks: Tasks) -> str:
