@@ -6,7 +6,7 @@ BENCHMARKS ?= quickstart tables heads reports omniglot hypothesis_transfer guara
 	attack_memory certifiers data estimators kernel_memory many_classes kills jobs overhead random_start replicates studies startup streaming \
 	ranks smoothing
 
-.PHONY: demo ui test lint bench gpu-check install
+.PHONY: demo ui test lint docs bench gpu-check install
 
 demo: install  ## train, attack and certify on the digits
 	$(BIN)/robust-transfer run quickstart
@@ -22,6 +22,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install  ## write the reference pages from the code
+	$(BIN)/python docs/reference/generate.py
 
 bench: .venv/peers  ## every figure in the docs; a missed target does not stop the rest
 	@test -d "$(ROBUST_TRANSFER_TEST_DATA)" || \

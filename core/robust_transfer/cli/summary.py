@@ -78,7 +78,7 @@ def print_results(results: Sequence[Result]) -> None:
     console, last = Console(markup=False, highlight=False, emoji=False), results[-1].details
     console.print()
     print_ranking_over_models(console, results)
-    console.print(f"Runs {', '.join(result.run_id[:8] for result in results)}.", end=" ")
+    console.print(f"Runs {', '.join(result.run_id for result in results)}.", soft_wrap=True)
     console.print(how_to_see(last["link"], last.get("store")), soft_wrap=True)
 
 

@@ -1,0 +1,35 @@
+import io
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from services import served_model
+from tutorials import commands, follow
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_table_tutorial_leads_to_a_served_model(test_data, capsys, no_pictures):
+    pytest.importorskip("onnxruntime")
+    shutil.copy(test_data / "tables" / "heart.csv", ".")
+    printed = follow("table.md", capsys)["predict"]
+    from_run, from_folder = (pd.read_csv(io.StringIO(t), keep_default_na=False) for t in printed)
+    pd.testing.assert_frame_equal(from_run.drop(columns="radius"), from_folder)
+    assert from_run.label.tolist()[:2] == [0, 1] and from_run.notes[2] == "far: age"
+
+    (serve,) = (words[3:] for words in commands("table.md") if words[0] == "mlflow")
+    with served_model(serve[: serve.index("--host")]) as ask:
+        (answer,) = ask(Path("patient.json").read_text())["predictions"]
+    assert answer == pytest.approx(from_folder.drop(columns="row").iloc[1].to_dict())
+
+
+def test_the_attack_tutorial_ranks_a_strong_attack_over_two_models(capsys, no_pictures):
+    printed = follow("attack.md", capsys)
+    assert printed["plugins"][0].startswith("ok")
+    assert "Over the 2 models" in printed["evaluate"][1]
+    for out in printed["evaluate"]:
+        (row,) = (line.split() for line in out.splitlines() if line.startswith("momentum"))
+        error, _, behind_the_best = (float(cell.rstrip("%")) for cell in row[1:4])
+        assert error > 20 and behind_the_best < 5
