@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from torch import nn
 
 from robust_transfer import run
 from robust_transfer.config.layers import merge
@@ -115,6 +116,7 @@ CASES = [
         **FROM_SOURCES,
     ),
     case({"name": "auxiliary"}, **FROM_SOURCES),
+    case({"name": "distill", "target": STEPS}, auxiliary=nn.Sequential(nn.Linear(6, 4), nn.ReLU())),
     case(
         {"name": "finetune", "method": "l2sp", "source": STEPS, "target": STEPS, "head": STEPS},
         auxiliary="sources",

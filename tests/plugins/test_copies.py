@@ -18,6 +18,7 @@ ON_MODELS = {"auxiliary": "sources", "representation": "identity"}
 ALGORITHMS = {
     "arerm": ({"source": BRIEF}, ON_MODELS, "rerm_stability"),
     "auxiliary": ({"source": BRIEF}, ON_MODELS, "margin"),
+    "distill": ({"teacher": "linear", "target": BRIEF}, {}, "margin"),
     "finetune": ({"source": BRIEF, "target": BRIEF}, ON_MODELS, "margin"),
     "linear": ({}, {"representation": "identity"}, "margin"),
     "mtrl": ({"source": BRIEF, "target": {"lam": 0.01}}, {}, "mtrl_theorem_1"),

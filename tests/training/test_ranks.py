@@ -106,6 +106,7 @@ ALGORITHMS = {  # the settings, and how many of the stages are shared among rank
     "finetune": ({"source": SGD, "method": "l2sp", "target": TUNING}, 2),
     "pacbayes": ({"source": SGD, "steps": 3, "prior_size": 10}, 1),
     "linear": ({}, 0),
+    "distill": ({"teacher": "linear", "target": TUNING}, 1),
     "pooled": ({"steps": 5, "width": 4, "episodes": 2}, 0),
 }
 

@@ -43,7 +43,7 @@ def callable_on(found: Found, x: Tensor, entry: AuxiliaryConfig, target: Task) -
                 "seems to return probabilities, so their logits are used. If its outputs are "
                 "logits already, set `returns: logits`."
             )
-    _check(module, x, found.name)
+    found = replace(found, no_gradient=_lacks_gradient(module, x, found.name))
     recipe = found.recipe
     if recipe is not None and isinstance(module, Adapted):
         recipe = {**recipe, "calling": asdict(module.calling)}
@@ -64,11 +64,12 @@ def _in_single_precision(
     return module, doubts
 
 
-def _check(module: nn.Module, x: Tensor, name: str) -> None:
+def _lacks_gradient(module: nn.Module, x: Tensor, name: str) -> str | None:
     require(module(x.clone()).isfinite().all(), f"{name} returns NaN or infinite outputs.")
     with torch.enable_grad():
         try:
             differentiable = module(x.clone().requires_grad_().clone()).requires_grad
         except RuntimeError:
             differentiable = False
-    require(differentiable, f"{name} passes no gradient to its inputs, so attacks would miss it.")
+    reason = f"{name} passes no gradient to its inputs, so attacks would miss it."
+    return None if differentiable else reason

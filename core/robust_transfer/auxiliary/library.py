@@ -34,6 +34,8 @@ class Library:
     """The rows that the models are known to have been trained on."""
     narrowings: tuple[str, ...] = ()
     """For each model that has more classes than the target, a sentence that says so."""
+    if_kept: tuple[str, ...] = ()
+    """Warnings that matter only if the models become part of the run's model."""
 
 
 def gather(
@@ -42,7 +44,7 @@ def gather(
     """Load every entry, and try it on some of the target's training rows."""
     models: list[Auxiliary] = []
     warnings: list[str] = []
-    caveats, narrowings, seen = [], [], SeenRows()
+    caveats, narrowings, if_kept, seen = [], [], [], SeenRows()
     for index, entry in enumerate(entries):
         key = f"auxiliary.{index}" if len(entries) > 1 else "auxiliary"
         try:
@@ -51,17 +53,23 @@ def gather(
                     models += _to_be_trained(entry, tasks, key)
                     continue
                 found = _with_history(find(entry, open_run, folders, tasks), entry, tasks)
-                model, doubts, narrowed = _fitted_to_target(entry, found, tasks, key)
+                model, doubts, narrowed, later = _fitted_to_target(entry, found, tasks, key)
         except InputError as error:
             raise InputError(f"{key}: {error}") from error
         models.append(model)
         narrowings += [narrowed] if narrowed else []
         warnings += [f"{key} ({found.name}) {doubt}" for doubt in doubts]
+        if_kept += [f"{key} ({found.name}) {doubt}" for doubt in later]
         if found.seen is not None:
             seen += found.seen
             caveats.append(overlap_caveat(found.name, found.seen, tasks))
     return Library(
-        tuple(models), tuple(warnings), tuple(filter(None, caveats)), seen, tuple(narrowings)
+        tuple(models),
+        tuple(warnings),
+        tuple(filter(None, caveats)),
+        seen,
+        tuple(narrowings),
+        tuple(if_kept),
     )
 
 
@@ -99,11 +107,12 @@ def _to_be_trained(entry: AuxiliaryConfig, tasks: Tasks, key: str) -> list[Auxil
 @torch.no_grad()
 def _fitted_to_target(
     entry: AuxiliaryConfig, found: Found, tasks: Tasks, key: str
-) -> tuple[Auxiliary, list[str], str | None]:
+) -> tuple[Auxiliary, list[str], str | None, list[str]]:
+    """The model, its doubts, its narrowing, and the doubts that matter only if a run keeps it."""
     inputs, doubts = input_layers(entry, found, tasks)
     x = inputs(tasks.train.inputs(torch.linspace(0, len(tasks.train) - 1, _PROBED_ROWS).long()))
     x = x[::4] if x[0].numel() > _LARGE_INPUT else x
-    found = callable_on(found, x, entry, tasks.train)
+    found = found if found.no_gradient else callable_on(found, x, entry, tasks.train)
     module, outputs = found.module, found.module(x.clone()).reshape(len(x), -1)
     body, last, obstacle = divide(module, x, found.recipe)
     if found.check and isinstance(module, Adapted) and module.calling.link:
@@ -126,6 +135,7 @@ def _fitted_to_target(
         doubts.append(guess)
     if entry.factory and entry.weights is None and entry.model is None:
         doubts.append("has no `weights` file, so it keeps whatever weights its factory gives it.")
+    if_kept = []
     if found.recipe is not None and (unknown := unknown_layers(body)):
         loading = {
             "live": "Nothing can build it again, so the run's model will not load: "
@@ -135,8 +145,10 @@ def _fitted_to_target(
             "huggingface": "Loading the run's model will need transformers.",
             "onnx": "It is attacked all the same.",
         }[next(iter(found.recipe))]
-        doubts.append(
+        if_kept.append(
             f"cannot be read as known layers ({obstacle or ', '.join(unknown)}), so the built-in "
             f"certifiers may certify nothing. {loading}"
         )
-    return Auxiliary(found.name, inputs, body, head, mismatch=mismatch), doubts, narrowed
+    no_gradient = found.no_gradient and f"{key}: {found.no_gradient}"
+    model = Auxiliary(found.name, inputs, body, head, None, mismatch, no_gradient)
+    return model, doubts, narrowed, if_kept

@@ -16,7 +16,7 @@ from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.auxiliary.pipeline_columns import paired_columns
 from robust_transfer.auxiliary.preprocessing import Processor
 from robust_transfer.auxiliary.recipes import build_timm, call_factory, timm_processor
-from robust_transfer.auxiliary.scikit_learn import Pipeline, as_layer
+from robust_transfer.auxiliary.scikit_learn import Pipeline, as_module
 from robust_transfer.auxiliary.weights import load_weights
 from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.contracts import Inputs, Tasks
@@ -42,6 +42,7 @@ class Found:
     preferred: Mapping[str, Any] = field(default_factory=dict)
     """Its own settings for `size`, `channels`, `mean` and `std`."""
     seen: SeenRows | None = None
+    no_gradient: str | None = None
     doubts: Sequence[str] = ()
     """Warnings that complete "The model ..."."""
     processor: Processor | None = None
@@ -140,7 +141,7 @@ def _scikit_learn(entry: AuxiliaryConfig, tasks: Tasks) -> Found:
     estimator, name = entry.model, type(entry.model).__name__
     require(
         hasattr(estimator, "predict"),
-        f"model must be an nn.Module or a scikit-learn linear model, not {name}. "
+        f"model must be an nn.Module or a scikit-learn model, not {name}. "
         "For a file, give factory and weights.",
     )
     require(hasattr(estimator, "n_features_in_"), f"The {name} is not fitted.")
@@ -155,9 +156,11 @@ def _scikit_learn(entry: AuxiliaryConfig, tasks: Tasks) -> Found:
     columns, doubts = paired_columns(estimator, inputs, entry.match == "position")
     pipeline = Pipeline(estimator, columns)
     classes = pipeline.classes
+    module, no_gradient = as_module(pipeline, rows)
     return Found(
         name,
-        as_layer(pipeline, rows),
+        module,
+        no_gradient=no_gradient,
         regression=classes is None,
         classes=None if classes is None else tuple(map(_label, classes.tolist())),
         shape=inputs.shape,

@@ -53,7 +53,7 @@ class SeenRows:
     @classmethod
     def of(cls, tasks: Tasks, trained: bool = True) -> "SeenRows":
         """The rows that a run on these tasks learns from, or chooses a checkpoint by."""
-        used = [*tasks.sources, tasks.train, *filter(None, [tasks.validation])]
+        used = [*tasks.sources, tasks.train, *filter(None, [tasks.validation, tasks.unlabelled])]
         inputs = tasks.described_inputs
         return cls(digests(used if trained else ()), (Layout.of(inputs.names, inputs.encoding),))
 

@@ -106,7 +106,7 @@ def _spelt(column: Column, known: Array | None) -> tuple[Column, list[str]]:
         )
         return replace(column, values=values if len(values) == 2 else ()), []
     spelling = {_key(value): value for value in values} | {str(value): value for value in values}
-    texts = any(isinstance(value, str) for value in values)
+    texts = any(isinstance(value, str) for value in values or map(_key, column.values))
     spelt = [
         spelling.get(name, spelling.get(_key(name), name if texts else _key(name)))
         for name in column.values

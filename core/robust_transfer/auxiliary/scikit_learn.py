@@ -3,6 +3,7 @@
 The layer is read from the estimator's own answers, by changing one column at a time. So any scaler,
 imputer or encoder comes with it, as long as the result is linear in each numeric column and adds
 the columns up. That is then checked on the target's rows, and on rows far away from them.
+Any other estimator, such as boosted trees, is only asked for its answers, which lets it teach.
 """
 
 import warnings
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from robust_transfer.auxiliary.pipeline_columns import Column
 from robust_transfer.errors import InputError, require
@@ -51,6 +52,47 @@ class Pipeline:
             warnings.simplefilter("ignore")
             named = hasattr(self.estimator, "feature_names_in_")
             return getattr(self.estimator, method)(rows if named else rows.to_numpy())
+
+
+class Answers(nn.Module):
+    """An estimator's predictions or log-probabilities, with no gradient."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__()
+        self.pipeline = pipeline
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.detach().flatten(1).cpu().double().numpy()
+        try:
+            try:
+                answers = self._answers(rows)
+            except ValueError:  # its encoder may refuse a row with no known category
+                answers = self._answers(_complete(self.pipeline, rows))
+        except Exception as error:  # a pipeline may hold the user's own code
+            name = self.pipeline.name
+            raise InputError(f"The {name} fails on the target's rows: {error}") from error
+        return torch.from_numpy(answers).to(x)
+
+    def _answers(self, rows: Array) -> Array:
+        pipeline = self.pipeline
+        predicted = np.asarray(pipeline.call("predict", rows)).reshape(len(rows), -1)
+        if pipeline.classes is None:
+            return predicted.astype(np.float64)
+        chosen = predicted == np.asarray(pipeline.classes)
+        has_shares = hasattr(pipeline.estimator, "predict_proba")
+        scores = np.log(
+            np.asarray(pipeline.call("predict_proba", rows) if has_shares else chosen) + 1e-4
+        )
+        # The predicted class comes first, also where the estimator has a threshold of its own.
+        return np.where(chosen, scores.max(axis=1, keepdims=True) + 1e-4, scores)
+
+
+def as_module(pipeline: Pipeline, rows: Array) -> tuple[nn.Module, str | None]:
+    """A linear layer if there is one. Otherwise the estimator's answers, and why there is none."""
+    try:
+        return as_layer(pipeline, rows), None
+    except InputError as error:
+        return Answers(pipeline), str(error)
 
 
 def as_layer(pipeline: Pipeline, rows: Array) -> nn.Linear:

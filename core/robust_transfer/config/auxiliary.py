@@ -27,7 +27,7 @@ class AuxiliaryConfig:
     weights: Path | None = None
     """A state dict or safetensors file for `factory`, or in place of timm's own weights."""
     model: Any = None
-    """From Python, an nn.Module or a fitted scikit-learn linear model or pipeline."""
+    """From Python, an nn.Module or a fitted scikit-learn model or pipeline."""
     sources: tuple[str, ...] | None = None
     """Source tasks to train a model on, each its own, or `all`."""
 

@@ -44,6 +44,8 @@ from robust_transfer.contracts.algorithm_abilities import (
     RanksSources,
     TrainsOnSources,
     UsesAuxiliary,
+    UsesTeachers,
+    UsesUnlabelled,
 )
 from robust_transfer.contracts.attack import (
     Attack,
@@ -274,6 +276,8 @@ __all__ = [
     "TrainsOnSources",
     "Unavailable",
     "UsesAuxiliary",
+    "UsesTeachers",
+    "UsesUnlabelled",
     "WholeBall",
     "WithWorstCase",
     "is_frozen",

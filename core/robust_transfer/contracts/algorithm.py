@@ -203,6 +203,8 @@ class Auxiliary:
     source: str | None = None
     mismatch: str | None = None
     """Why there is no head, with the remedy. The features can be used all the same."""
+    no_gradient: str | None = None
+    """Why attacks cannot see through it. Such a model serves only as a teacher."""
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,8 @@ class Setup:
     auxiliary: tuple[Auxiliary, ...] = ()
     objectives: Mapping[str, type] = field(default_factory=dict, repr=False)
     """The registered objectives by name. If this is empty, those of the installed packages."""
+    unlabelled: Task | None = field(default=None, repr=False)
+    """The target's unlabelled rows, if the algorithm `UsesUnlabelled`. `pretrain` gets none."""
 
     def objective(self, chosen: str | Objective) -> Objective:
         """The objective that a `Training.objective` stands for."""

@@ -42,6 +42,21 @@ class UsesAuxiliary(Protocol):
 
 
 @runtime_checkable
+class UsesTeachers(Protocol):
+    @property
+    def uses_teachers(self) -> bool:
+        """Whether it only learns from the auxiliary models' answers, and leaves them out of its
+        own model. They then need no gradient, and need not be robust."""
+
+
+@runtime_checkable
+class UsesUnlabelled(Protocol):
+    @property
+    def uses_unlabelled(self) -> bool:
+        """Whether the algorithm reads `setup.unlabelled`."""
+
+
+@runtime_checkable
 class TrainsOnSources(Protocol):
     @property
     def source(self) -> object:
@@ -50,3 +65,11 @@ class TrainsOnSources(Protocol):
 
 def uses_auxiliary(algorithm: object) -> bool:
     return isinstance(algorithm, UsesAuxiliary) and bool(algorithm.uses_auxiliary)
+
+
+def uses_teachers(algorithm: object) -> bool:
+    return isinstance(algorithm, UsesTeachers) and bool(algorithm.uses_teachers)
+
+
+def uses_unlabelled(algorithm: object) -> bool:
+    return isinstance(algorithm, UsesUnlabelled) and bool(algorithm.uses_unlabelled)

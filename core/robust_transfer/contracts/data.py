@@ -40,6 +40,11 @@ class Task:
         if self.redrawn is not None and self.redrawn.held is not self.x:  # `x` was replaced
             object.__setattr__(self, "redrawn", None)
 
+    @classmethod
+    def without_labels(cls, x: Tensor) -> Self:
+        """Inputs alone, for `Tasks.unlabelled`. Every `y` is NaN."""
+        return cls("unlabelled", x, torch.full((len(x),), math.nan), None)
+
     def __len__(self) -> int:
         return len(self.y)
 
@@ -185,6 +190,9 @@ class Tasks:
     """Tasks like the sources that pretraining never sees. They stand in for the target."""
     test_only: bool = False
     """Whether there are no training rows. `train` then repeats the test rows, for `evaluate`."""
+    unlabelled: Task | None = field(default=None, kw_only=True)
+    """More inputs of the target, from `Task.without_labels`. The host takes out any that equal a
+    labelled row."""
 
     @property
     def labels(self) -> tuple[bool | int | float | str, ...] | None:

@@ -20,6 +20,7 @@ class Situation:
     auxiliary: Sequence[Auxiliary] = ()
     given: frozenset[str] = frozenset()
     """The top-level keys that the config sets, such as `representation`."""
+    unlabelled: Task | None = None
 
     @property
     def is_table(self) -> bool:

@@ -93,7 +93,7 @@ class Validation:
 
 
 def target_among(stage: Stage, train: Task) -> int | None:
-    """Which of the stage's tasks holds the target's own training rows, or some of them.
+    """Which of the stage's tasks holds some of the target's own training rows, or begins with all.
 
     A stage on rows that the algorithm made, such as cached features, cannot read validation rows.
     """
@@ -101,9 +101,16 @@ def target_among(stage: Stage, train: Task) -> int | None:
         return None
     for index, task in enumerate(stage.tasks):
         alike = (task.name, task.shape, task.classes) == (train.name, train.shape, train.classes)
-        if alike and ((task.x is train.x and task.y is train.y) or _taken_from(task, train)):
+        same = task.x is train.x and task.y is train.y
+        if alike and (same or _begins_with(task, train) or _taken_from(task, train)):
             return index
     return None
+
+
+def _begins_with(task: Task, train: Task) -> bool:
+    rows = slice(0, len(train), -(-len(train) // _ROWS_COMPARED))
+    same_labels = torch.equal(task.y[: len(train)], train.y)
+    return same_labels and torch.equal(task.inputs(rows), train.inputs(rows))
 
 
 def _taken_from(task: Task, train: Task) -> bool:

@@ -1,7 +1,7 @@
 """Arrays in files or in memory."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,16 +10,17 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset as TorchDataset
 
 from robust_transfer.contracts import Inputs, Tasks
 from robust_transfer.contracts.data import LabelType
 from robust_transfer.errors import InputError, choices, require
-from robust_transfer.lazy import ArrayRows, RowSource
+from robust_transfer.lazy import ArrayRows, DatasetRows, RowSource
 from robust_transfer.lazy.sources import RANDOM, plain
 from robust_transfer.lazy.workers import default_workers
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import Archive, read_array
-from robust_transfer_plugins.datasets.assembly import Rows
+from robust_transfer_plugins.datasets.assembly import UNKNOWN_GROUPS, Rows
 from robust_transfer_plugins.datasets.holding import Streamable
 from robust_transfer_plugins.datasets.labels import MOST_INFERRED_CLASSES, Labelled
 from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing, spell
@@ -102,6 +103,14 @@ class Arrays(Streamable, Labelled):
             built = self.build(plan, lambda rows: torch.from_numpy(x[rows]).contiguous(), inputs)
             if data and self.stream is None:
                 built = data.redrawing(built, plan, seed)
+        if self.unlabelled_source is not None:
+            others, count, built = unlabelled_rows(self.unlabelled, built, encoding)
+            built = self.with_unlabelled(built, others, count, generator)
+            if marks.groups is not None:
+                built = replace(built, caveats=(*built.caveats, UNKNOWN_GROUPS))
+        elif self.has_unlabelled:
+            own: RowSource = data.source if data and streams else ArrayRows(x)
+            built = self.with_unlabelled(built, own, plan.unlabelled, generator)
         label_type = _LABEL_TYPES.get(columns["y"].dtype.kind, "text")
         hint = "If you know each row's time or group, give the array data.time or data.group."
         advice = {} if built.caveats else {"dependence": hint}
@@ -116,34 +125,11 @@ class Arrays(Streamable, Labelled):
     @staticmethod
     def read_inputs(path: Path, inputs: Inputs) -> tuple[Tensor, list[str]]:
         """New rows from an .npy, IDX or .npz file, named by their index."""
-        if path.suffix.casefold() == ".npz":
-            archive = Archive(path)
-            key = archive.keys[0] if len(archive.keys) == 1 else inputs.encoding.get("key", "x")
-            raw = archive[archive.keys[find(key, archive.keys, str(path), "array")]]
-        else:
-            raw = read_array(path)
-        raw = _inputs(raw, str(path))
-        layouts = (inputs.encoding.get("layout", "as_is"), "as_is", "channels_first")
-        forms = (_arranged(raw, layout) for layout in layouts)
-        x = next((form for form in forms if form.shape[1:] == tuple(inputs.shape)), raw)
-        require(
-            x.shape[1:] == tuple(inputs.shape),
-            f"{path} has shape {raw.shape}, but the model takes rows of shape "
-            f"{tuple(inputs.shape)}, along a first axis.",
-        )
-        if inputs.encoding.get("bytes") == "as_is":  # the model takes them in their own units
-            return torch.from_numpy(x.astype(np.float32)), [str(row) for row in range(len(x))]
-        require(
-            x.dtype != np.uint8 or inputs.encoding.get("bytes", True) or len(inputs.shape) == 3,
-            f"{path} holds bytes, which stand for x / 255, but the model was trained on plain "
-            "numbers. Save it as floats.",
-        )
-        require(
-            x.dtype == np.uint8 or not inputs.encoding.get("bytes") or x.max() <= 1 + 1e-6,
-            f"{path} has values up to {x.max():g}, but the model takes pixels: "
-            "uint8, or floats in [0, 1].",
-        )
-        return torch.from_numpy(x.copy()), [str(row) for row in range(len(x))]
+        x = _like(_inputs(_from_file(path, inputs), str(path)), inputs, str(path))
+        as_is = inputs.encoding.get("bytes") == "as_is"  # the model takes them in their own units
+        return torch.from_numpy(x.astype(np.float32 if as_is else x.dtype)), [
+            *map(str, range(len(x)))
+        ]
 
     def _gather(
         self, data: TorchData | None, seed: int
@@ -192,6 +178,76 @@ class Arrays(Streamable, Labelled):
         # An integer type says "classes" unless most of its values are seen only once.
         most = max(MOST_INFERRED_CLASSES, 0 if y.dtype.kind == "f" else len(y) // 2)
         return self.interpret(y, "y", most)
+
+
+def unlabelled_rows(
+    given: Any, tasks: Tasks, encoding: Mapping[str, Any]
+) -> tuple[RowSource, int, Tasks]:
+    """The rows of a file, an array or a torch Dataset; their number; and the tasks, with a caveat
+    if random transforms could hide copies among them.
+    """
+    what, inputs = "data.unlabelled", replace(tasks.described_inputs, encoding=encoding)
+    if isinstance(given, TorchDataset):
+        require(isinstance(given, Sized), f"{what} must be a Dataset that has a length.")
+        source = DatasetRows([_WithoutLabels(given)], what)
+        source.arrange = partial(_like, inputs=inputs, where=what)
+        if source.randomness()[0].any():
+            tasks = replace(tasks, caveats=(*tasks.caveats, RANDOM))
+        return source, len(source), tasks
+    if hasattr(given, "columns") and inputs.names:
+        columns = [str(name) for name in given.columns]
+        given = given.iloc[:, [find(name, columns, what, "column") for name in inputs.names]]
+    raw = _from_file(given, inputs, mapped=True) if isinstance(given, Path) else _array(given, what)
+    x = _like(_inputs(raw, what, convert=not ArrayRows(raw).is_mapped), inputs, what)
+    return ArrayRows(x), len(x), tasks
+
+
+@dataclass(frozen=True, eq=False)
+class _WithoutLabels:
+    """A Dataset of inputs, or of tuples that begin with one, as a Dataset of (x, 0)."""
+
+    items: Any
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, row: int) -> tuple[Any, int]:
+        item = self.items[row]
+        return item[0] if isinstance(item, tuple | list) else item, 0
+
+
+def _from_file(path: Path, inputs: Inputs, mapped: bool = False) -> Array:
+    if path.suffix.casefold() != ".npz":
+        return read_array(path, mapped)
+    archive = Archive(path)
+    key = archive.keys[0] if len(archive.keys) == 1 else inputs.encoding.get("key", "x")
+    return archive[archive.keys[find(key, archive.keys, str(path), "array")]]
+
+
+def _like(raw: Array, inputs: Inputs, where: str) -> Array:
+    """New rows in the layout of the model's inputs. Bytes and plain numbers must not be mixed."""
+    layouts = (inputs.encoding.get("layout", "as_is"), "as_is", "channels_first")
+    forms = (_arranged(raw, layout) for layout in layouts)
+    x = next((form for form in forms if form.shape[1:] == tuple(inputs.shape)), raw)
+    require(
+        x.shape[1:] == tuple(inputs.shape),
+        f"{where} has shape {raw.shape}, but the model takes rows of shape "
+        f"{tuple(inputs.shape)}, along a first axis.",
+    )
+    if inputs.encoding.get("bytes") == "as_is":
+        return x
+    require(
+        x.dtype != np.uint8 or inputs.encoding.get("bytes", True) or len(inputs.shape) == 3,
+        f"{where} holds bytes, which stand for x / 255, but the model was trained on plain "
+        "numbers. Save it as floats.",
+    )
+    if x.dtype != np.uint8 and inputs.encoding.get("bytes"):
+        require(
+            x.max() <= 1 + 1e-6,
+            f"{where} has values up to {x.max():g}, but the model takes pixels: "
+            "uint8, or floats in [0, 1].",
+        )
+    return x
 
 
 def _from_archive(archive: Archive, keys: Mapping[str, str]) -> tuple[dict[str, Array], list[str]]:
@@ -260,7 +316,7 @@ def _array(value: Any, key: str) -> Array:
         )
         return read_array(Path(value), mapped=key == "data.x")
     try:
-        if hasattr(value, "columns") and key == "data.x":
+        if hasattr(value, "columns") and key in ("data.x", "data.unlabelled"):
             return np.asarray(value.to_numpy(dtype=np.float32, na_value=np.nan))
         array = np.asarray(plain(value))
         if array.dtype == object and array.ndim:

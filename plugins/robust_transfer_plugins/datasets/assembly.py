@@ -4,6 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -24,6 +26,10 @@ from robust_transfer_plugins.datasets.splitting import (
 
 Classes = tuple[tuple[str, ...], ...]
 """Each entry is one class, or several that merge into one."""
+UNKNOWN_GROUPS = (
+    "The groups of the unlabelled rows are not known, so they may share groups with the test "
+    "rows. Put them among the data's own rows, or give a table of them the group column."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +71,8 @@ class Splits:
     warnings: tuple[str, ...]
     caveats: tuple[str, ...]
     test_only: bool = False
+    unlabelled: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    """The target's rows that are used without their labels."""
 
     @property
     def reference(self) -> Array:
@@ -90,11 +98,39 @@ class Assembly(Splitting):
     augment: Augmentation | None = None
     test_only: bool = False
     """Test on every row, unless training rows are marked or given a size. `evaluate` sets it."""
+    unlabelled: Literal["rest"] | Path | Any = None
+    """More inputs of the target, in a form that `predict` takes. Or `rest`, for the rows that the
+    split leaves unused. With either, a table's rows with an empty label are unlabelled too."""
+    unlabelled_size: int | None = None
+    """The most unlabelled rows to use."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.source_size is None or self.source_size > 0, "source_size must be positive.")
+        require(
+            self.unlabelled_size is None or (self.unlabelled_size > 0 and self.has_unlabelled),
+            "unlabelled_size must be positive, and goes with unlabelled.",
+        )
         require(not (self.classes and self.class_groups), "Give classes or class_groups, not both.")
+
+    @property
+    def has_unlabelled(self) -> bool:
+        return self.unlabelled is not None
+
+    @property
+    def unlabelled_source(self) -> Any:
+        """The file or object that holds unlabelled rows, if they are not the data's own."""
+        return None if isinstance(self.unlabelled, str) else self.unlabelled
+
+    def some_unlabelled(self, rows: Array, generator: torch.Generator) -> Array:
+        """At most `unlabelled_size` of the rows. It leaves the generator's stream as it is."""
+        require(
+            len(rows),
+            "data.unlabelled leaves no rows. `rest` takes those that the split does not use, so "
+            "limit the others with data.train_size and data.test_size. Rows that are marked for "
+            "testing, or share a group with a test or validation row, do not count.",
+        )
+        return np.sort(shuffled(rows, generator.initial_seed())[: self.unlabelled_size])
 
     def plan(self, rows: Rows, generator: torch.Generator, *, hold_out: bool = True) -> Splits:
         """Which rows each task gets. Without `hold_out`, the target's rows all train."""
@@ -143,7 +179,13 @@ class Assembly(Splitting):
         caveats = split.caveats
         if "test" in parts:
             caveats += tuple(_shared_groups(rows.layout.groups, parts["test"], used))
-        return Splits(used, held, parts, tuple(notes), tuple(warnings), caveats)
+        plan = Splits(used, held, parts, tuple(notes), tuple(warnings), caveats)
+        if not self.has_unlabelled or self.unlabelled_source is not None:
+            return plan
+        rest = split.rest(target.rows, rows.layout)
+        return replace(
+            plan, unlabelled=self.some_unlabelled(rest, generator) if len(rest) else rest
+        )
 
     def _all_tested(self, plan: Splits, target: Part, groups: Array | None, seed: int) -> Splits:
         total, count = len(target.rows), self.test_size or len(target.rows)

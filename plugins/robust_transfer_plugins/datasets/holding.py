@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from robust_transfer.contracts import Task, Tasks
 from robust_transfer.lazy import LazyRows, RowSource
-from robust_transfer.lazy.rows import STREAMED_BYTES
+from robust_transfer.lazy.rows import BATCH_VALUES, STREAMED_BYTES
+from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.assembly import Assembly, Splits
 from robust_transfer_plugins.datasets.names import Array
 
@@ -39,6 +42,21 @@ class Streamable(Assembly):
             return x[:] if held else cast(Tensor, x)
 
         return read
+
+    def with_unlabelled(
+        self, tasks: Tasks, source: RowSource, rows: Array | int, generator: torch.Generator
+    ) -> Tasks:
+        """The tasks with these rows of the source, or with all of that many, as unlabelled ones."""
+        rows = self.some_unlabelled(np.arange(rows) if isinstance(rows, int) else rows, generator)
+        lazy = LazyRows(source, torch.tensor(rows), generator.initial_seed())
+        unlabelled = Task.without_labels(cast(Tensor, lazy))
+        if not self.streams(len(rows), source.shape, source.dtype.itemsize):
+            limits.check_size(lazy.numel() * source.dtype.itemsize, "data.unlabelled: holding it")
+            x = torch.empty(lazy.shape, dtype=source.dtype)
+            for batch in torch.arange(len(x)).split(max(1, BATCH_VALUES // x[0].numel())):
+                x[batch] = lazy[batch]
+            unlabelled = Task.without_labels(x)
+        return replace(tasks, unlabelled=unlabelled)
 
 
 def rows_in(plan: Splits) -> int:

@@ -16,7 +16,7 @@ from robust_transfer.contracts.data import Dataset, Doubt, Inputs, NewRows, Task
 from robust_transfer.errors import InputError, require
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import read_array
-from robust_transfer_plugins.datasets.arrays import Arrays
+from robust_transfer_plugins.datasets.arrays import Arrays, unlabelled_rows
 from robust_transfer_plugins.datasets.assembly import Rows, Splits, tasks_of
 from robust_transfer_plugins.datasets.holding import Streamable, rows_in
 from robust_transfer_plugins.datasets.image_files import PEAK, ImageFiles, has_colour, pixels
@@ -73,6 +73,8 @@ class Pictures(Streamable):
 
             inputs = Inputs(shape, encoding={"crop": self.crop})
             tasks = self.build(plan, self._reader(plan, image, watched, shape), inputs)
+            if self.has_unlabelled:
+                tasks = self._with_unlabelled_images(tasks, plan, image, generator)
         resized = f"{seen['resized']:,} were resized"
         if self.streams(rows_in(plan), shape, 1):
             resized = "any of another size are resized"
@@ -83,6 +85,24 @@ class Pictures(Streamable):
             warning = f"{seen['greyed']:,} colour images are read as grey, like most of the others."
             tasks = replace(tasks, warnings=(*tasks.warnings, f"{warning} See data.channels."))
         return self._with_source(tasks, generator)
+
+    def _with_unlabelled_images(
+        self, tasks: Tasks, plan: Splits, own: Callable[[int], "Image"], generator: torch.Generator
+    ) -> Tasks:
+        given, shape = self.unlabelled_source, tasks.train.shape
+
+        def decoded(image: Callable[[int], "Image"], rows: Array | int) -> Tasks:
+            identity = image.identity if isinstance(image, ImageFiles) else ""
+            source = _PictureRows(image, shape, self.crop, identity)
+            return self.with_unlabelled(tasks, source, rows, generator)
+
+        if given is None:
+            return decoded(own, plan.unlabelled)
+        if not isinstance(given, Path) or given.suffix.casefold() in (".npy", ".npz"):
+            source, count, tasks = unlabelled_rows(given, tasks, _ARRAY_ENCODING)
+            return self.with_unlabelled(tasks, source, count, generator)
+        with ImageFiles(given) as files:
+            return decoded(files, len(files.names))
 
     def _reader(
         self,

@@ -34,6 +34,16 @@ class Split:
     method: str
     caveats: tuple[str, ...] = ()
 
+    def rest(self, rows: Array, layout: Layout) -> Array:
+        """The rows that have no use, and that the layout does not put with the held-out ones."""
+        held_out = np.concatenate([self.validation, self.test])
+        rest = np.setdiff1d(rows, np.concatenate([self.train, held_out]))
+        if layout.uses is not None:
+            rest = rest[layout.uses[rest] == TRAIN]
+        if layout.groups is not None:
+            rest = rest[~np.isin(layout.groups[rest], layout.groups[held_out])]
+        return rest
+
 
 @dataclass(frozen=True, kw_only=True)
 class Splitting:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robust_transfer.contracts.data import Doubt, Inputs, NewRows, Tasks
+from robust_transfer.contracts.data import Doubt, Inputs, NewRows, Task, Tasks
 from robust_transfer.errors import require
 from robust_transfer_plugins.datasets import (
     table_cells,
@@ -18,8 +18,9 @@ from robust_transfer_plugins.datasets import (
     table_features,
     table_new_rows,
     table_subjects,
+    table_unlabelled,
 )
-from robust_transfer_plugins.datasets.assembly import Rows, Splits
+from robust_transfer_plugins.datasets.assembly import UNKNOWN_GROUPS, Rows, Splits
 from robust_transfer_plugins.datasets.labels import Labelled
 from robust_transfer_plugins.datasets.names import Array, Names, find, fold, listing
 from robust_transfer_plugins.datasets.splitting import TRAIN, USES, Layout
@@ -111,7 +112,7 @@ class Table(Dialect, Labelled):
         )
 
     def _load(self, generator: torch.Generator, *, hold_out: bool) -> Tasks:
-        table, found, rows, kept = self._read()
+        table, found, rows, kept, blank = self._read()
         plan = self.plan(rows, generator, hold_out=hold_out)
         by_use = {use: kept[chosen] for use, chosen in _by_use(plan).items()}
         if plan.test_only:  # an outside model has a feature for each category, tested or not
@@ -151,6 +152,19 @@ class Table(Dialect, Labelled):
             subjects += [each.replace("test rows", "rows of a fold") for each in found_in_fold]
         explained = subjects or tasks.caveats
         advice = {} if explained else {"dependence": table_subjects.splitting_advice(table, others)}
+        if self.has_unlabelled:
+            own = table_unlabelled.Candidates(table, features, np.r_[blank, kept[plan.unlabelled]])
+            # Where subjects are on both sides of the split already, a caveat says so.
+            keys = [] if subjects else table_subjects.subject_columns(others)
+            keys = [self.group_column] if self.group_column else keys
+            held = by_use["held_out"] if hold_out else kept[:0]
+            apart = {key: table_unlabelled.subjects_of(table, key, held) for key in keys}
+            tasks = self._with_unlabelled(tasks, own, apart, generator)
+        if len(blank):
+            cautions.append(
+                f"{len(blank):,} of the target's rows have no label. The figures hold for rows "
+                "like the labelled ones, and for the others only if labels are missing at random."
+            )
         return replace(
             tasks,
             warnings=(*tasks.warnings, *warnings),
@@ -163,6 +177,33 @@ class Table(Dialect, Labelled):
             label_type=table.label_type(self.label_column),
             origins=table.origins(),
         )
+
+    def _with_unlabelled(
+        self,
+        tasks: Tasks,
+        own: table_unlabelled.Candidates,
+        held_out: Mapping[str, set[str]],
+        generator: torch.Generator,
+    ) -> Tasks:
+        parts, warnings, caveats = [own], list(tasks.warnings), tasks.caveats
+        if (source := self.unlabelled_source) is not None:
+            encoding = tasks.described_inputs.encoding
+            parts.append(table_unlabelled.second_file(source, encoding, self.missing, warnings))
+            if self.group_column and self.group_column not in parts[-1].table.pages[0]:
+                caveats = (*caveats, UNKNOWN_GROUPS)
+        x = []
+        for part in parts:
+            rows, task = part.rows, (self.task_column, self.target_task)
+            for out, why in table_unlabelled.excluded(
+                part.table, held_out, self.split_column, task
+            ):
+                if count := out[rows].sum():
+                    warnings.append(f"{count:,} unlabelled rows are left out, as they {why}.")
+                rows = rows[~out[rows]]
+            x.append(table_features.encode(part.features, rows))
+        chosen = self.some_unlabelled(np.arange(sum(map(len, x))), generator)
+        unlabelled = Task.without_labels(torch.cat(x)[chosen])
+        return replace(tasks, unlabelled=unlabelled, warnings=tuple(warnings), caveats=caveats)
 
     def _inputs(self, features: Sequence[Feature]) -> Inputs:
         names = tuple(name for feature in features for name in feature.names)
@@ -178,8 +219,10 @@ class Table(Dialect, Labelled):
         }
         return Inputs((len(names),), names, tuple(np.flatnonzero(encoded).tolist()), encoding)
 
-    def _read(self) -> tuple[Columns, list[Feature], Rows, Array]:
-        """The table, the features of every row, facts about the kept rows, and which those are."""
+    def _read(self) -> tuple[Columns, list[Feature], Rows, Array, Array]:
+        """The table, the features of every row, facts about the kept rows, which those are, and
+        which of the target's rows are unlabelled.
+        """
         notes: list[str] = []
         skipped: list[str] = []
         pages = self._pages(notes, skipped)
@@ -198,8 +241,13 @@ class Table(Dialect, Labelled):
         if (target := self._target_rows(tasks)) is not None:
             # Sources are not split, so their rows need no split, group or time.
             gaps |= {roles[key]: gaps[roles[key]] & target for key in _ROLES[2:] if key in roles}
-        kept = table_dropping.complete(table, features, gaps, self.missing)
         ours = np.ones(len(table), bool) if target is None else target
+        label = roles["label_column"]
+        blank = gaps[label] & ours & self.has_unlabelled
+        gaps |= {n: gaps[n] & ~blank for k, n in roles.items() if k != "group_column"}
+        kept = table_dropping.complete(table, features, gaps, self.missing, label)
+        ours, blank, kept = ours & ~blank, kept[blank[kept]], kept[~blank[kept]]
+        require(len(kept), f"data: no row has a value in the label {label!r}.")
         table.dropped["missing"] = 1 - ours[kept].sum() / max(ours.sum(), 1)
         if self.duplicates == "drop":
             kept = table_dropping.distinct(table, features, tasks, target, kept)
@@ -208,7 +256,7 @@ class Table(Dialect, Labelled):
         layout = Layout(*(values.get(key) for key in _ROLES[2:]))
         warnings = tuple(dict.fromkeys([*skipped, *table.warnings]))
         rows = Rows(labels, tasks and _at(tasks, kept), layout, (note, *notes), warnings)
-        return table, features, rows, kept
+        return table, features, rows, kept, blank
 
     def _pages(self, notes: list[str], warnings: list[str]) -> dict[str, Page]:
         """Each sheet under the task that it stands for, or under "" if it is the only one."""

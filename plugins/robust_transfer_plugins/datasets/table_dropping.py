@@ -12,7 +12,11 @@ from robust_transfer_plugins.datasets.table_features import Feature, identities
 
 
 def complete(
-    table: Columns, features: Sequence[Feature], gaps: Mapping[str, Array], missing: str
+    table: Columns,
+    features: Sequence[Feature],
+    gaps: Mapping[str, Array],
+    missing: str,
+    label: str | None = None,
 ) -> Array:
     """The rows to keep, given the missing values in the features and in other columns."""
     holes = {f.name: absent for f in features if (absent := f.absent).any()}
@@ -35,6 +39,8 @@ def complete(
         )
         if table.text(name)[int(gaps[name].argmax())].as_py():  # an empty cell is always missing
             advice += " If it is a real value, take it out of data.missing_values."
+        if name == label:
+            advice += " data.unlabelled=rest keeps the target's rows that have no label."
         table.refuse(gaps[name], name, f"{{}} is a missing value. {advice}")
     incomplete = np.logical_or.reduce(list(gaps.values()))
     require(not incomplete.all(), f"data: every row lacks a value in {listing(list(gaps))}.")

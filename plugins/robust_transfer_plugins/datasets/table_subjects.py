@@ -91,6 +91,10 @@ def shared_subjects(
         return
 
 
+def subject_columns(columns: Sequence[str]) -> list[str]:
+    return list(filter(_names_a_subject, columns))
+
+
 def subject_share(table: Columns, columns: Sequence[str], plan: Splits, kept: Array) -> float:
     """The share of test rows whose named subject is also another target row's."""
     rows = {use: kept[part.rows] for use, part in plan.target.items()}

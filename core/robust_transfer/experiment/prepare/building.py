@@ -21,7 +21,7 @@ from robust_transfer.contracts import (
     Tasks,
     Threat,
 )
-from robust_transfer.contracts.algorithm_abilities import uses_auxiliary
+from robust_transfer.contracts.algorithm_abilities import uses_auxiliary, uses_unlabelled
 from robust_transfer.errors import InputError, require
 from robust_transfer.experiment.prepare.baselines import baseline_changes, baseline_settings
 from robust_transfer.experiment.prepare.checks import check_job, check_tasks
@@ -39,12 +39,18 @@ from robust_transfer.experiment.prepare.provenance import fingerprint
 from robust_transfer.experiment.prepare.ranking import check_ranking
 from robust_transfer.experiment.prepare.screening import screen
 from robust_transfer.experiment.prepare.streamed import with_streaming_notes
+from robust_transfer.experiment.prepare.teachers import (
+    advice_on_teachers,
+    builds_on_auxiliary,
+    require_gradients,
+)
 from robust_transfer.experiment.prepare.threats import (
     fit_threat,
     threat_advice,
     with_rounding_doubts,
 )
 from robust_transfer.experiment.prepare.units import bytes_fit_domain, with_bytes_as_they_are
+from robust_transfer.experiment.prepare.unlabelled import without_labelled_rows
 from robust_transfer.experiment.reuse.loading import stored_model
 from robust_transfer.lazy.workers import default_workers
 from robust_transfer.registry import Registry, discover
@@ -83,7 +89,8 @@ def _default_job(layer: Layer, registry: Registry, tasks: Tasks) -> Job:
     def with_baselines(algorithm_name: str | None) -> Job:
         job = _job(layer, registry, tasks, library, algorithm_name)
         changes = baseline_changes(job, situation)
-        return replace(job, baselines={k: _baseline(job, k, v) for k, v in changes.items()})
+        baselines = {label: _baseline(job, label, each) for label, each in changes.items()}
+        return replace(job, baselines=baselines, warnings=(*job.warnings, *advice_on_teachers(job)))
 
     refusals = []
     for entry in default_algorithms(situation, registry) if name_in(settings) is None else ():
@@ -123,7 +130,7 @@ def load_tasks(
         tasks = hold_out(tasks, seed, held_out, auxiliary_sources(layer, registry))
     trainer = convert(values.get("trainer") or {}, TrainerConfig, "trainer")
     workers = default_workers(trainer.devices) if trainer.workers is None else trainer.workers
-    tasks = with_streaming_notes(screen(tasks), workers)
+    tasks = without_labelled_rows(with_streaming_notes(screen(tasks), workers))
     as_is = bytes_fit_domain(tasks, threat) if bytes_as_is is None else bytes_as_is
     return with_bytes_as_they_are(tasks) if as_is else tasks
 
@@ -165,7 +172,9 @@ def situation_of(layer: Layer, registry: Registry, tasks: Tasks, library: Librar
     threat = convert(layer.resolved()["threat"], Threat, "threat")
     given = frozenset(without_blanks(layer).values)
     inputs = tasks.described_inputs
-    return Situation(tasks.sources, tasks.train, inputs, threat, library.models, given)
+    return Situation(
+        tasks.sources, tasks.train, inputs, threat, library.models, given, tasks.unlabelled
+    )
 
 
 def _job(
@@ -185,6 +194,8 @@ def _job(
     algorithm, threat = config.algorithm, config.threat
     fitted = fit_threat(threat, tasks)
     config = replace(config, threat=fitted.threat)
+    if kept := builds_on_auxiliary(algorithm, config.representation):
+        require_gradients(library.models, registry)
     if bound := isinstance(config.representation, FromAuxiliary):
         config = replace(config, representation=config.representation.for_auxiliary(library.models))
     setup = Setup(
@@ -196,8 +207,10 @@ def _job(
         config.head,
         library.models,
         {entry.name: entry.cls for entry in registry.entries if entry.kind == "objective"},
+        tasks.unlabelled if uses_unlabelled(algorithm) else None,
     )
     warnings = [*registry.problems, *tasks.warnings, *library.warnings, *library.caveats]
+    warnings += library.if_kept if kept else ()
     if library.models and not (bound or uses_auxiliary(algorithm)):
         warnings.append(
             f"The algorithm {registry.name_of(algorithm)!r} does not use the auxiliary models. "

@@ -30,7 +30,7 @@ from robust_transfer.registry import Registry
 
 
 def every_task(tasks: Tasks) -> list[Task]:
-    extra = [task for task in (tasks.validation, tasks.test) if task]
+    extra = [task for task in (tasks.validation, tasks.test, tasks.unlabelled) if task]
     return [*tasks.sources, *tasks.source_tests, tasks.train, *extra]
 
 
@@ -61,6 +61,8 @@ def check_tasks(tasks: Tasks, name: str) -> None:
                 f"{where} holds NaN or infinite inputs.",
             )
         seen.add(id(task.x))
+        if task is tasks.unlabelled:
+            continue
         if task.classes is None:
             require(
                 task.y.is_floating_point() and task.y.isfinite().all(),

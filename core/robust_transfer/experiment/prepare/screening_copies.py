@@ -77,6 +77,17 @@ def overlap(tasks: Sequence[Task], others: Sequence[Task], inputs: Inputs) -> bo
     return seen > 2 * by_chance and could_shift_bracket((seen - by_chance) / rows, rows)
 
 
+def equal_by_chance(test: Task, others: Task, inputs: Inputs) -> int:
+    """About how many test rows equal one of the others without being its copy."""
+    if len(inputs.shape) != 1:
+        return 0
+    hashes = _hashes([test, others])
+    shuffled = _without_copies([test, others], hashes, inputs)
+    if shuffled is None:
+        return 0
+    return min(_coincidences(each, len(test))[0] for each in (hashes, shuffled))
+
+
 def _count(count: int, rows: int) -> str:
     share = f"{count / rows:.1%}" if count >= 0.001 * rows else "under 0.1%"
     return f"{count:,} of the {rows:,} test rows ({share})"

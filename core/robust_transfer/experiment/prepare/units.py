@@ -33,6 +33,7 @@ def with_bytes_as_they_are(tasks: Tasks) -> Tasks:
         train=converted(tasks.train),
         validation=tasks.validation and converted(tasks.validation),
         test=converted(tasks.test) if tasks.test else converted(tasks.train).without_rows(),
+        unlabelled=tasks.unlabelled and converted(tasks.unlabelled),
         inputs=replace(inputs, encoding={**inputs.encoding, "bytes": "as_is"}),
         notes=(
             *tasks.notes,

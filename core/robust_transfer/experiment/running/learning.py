@@ -127,8 +127,9 @@ class Learner:
     def _phase(self, path: str, work: Callable[[Fitter], Any]) -> Any:
         job = self.job
         seed = job.config.seed
+        unlabelled = job.setup.unlabelled if path != "pretrain" else None  # they are the target's
         fit = Fitter(
-            job.setup,
+            replace(job.setup, unlabelled=unlabelled and self._cast(unlabelled)[0]),
             job.registry,
             seed,
             path,

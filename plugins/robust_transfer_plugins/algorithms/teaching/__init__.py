@@ -1,0 +1,1 @@
+"""The parts of `distill`: its teachers, and the rows that they label."""
