@@ -14,6 +14,7 @@ from torch import nn
 import robust_transfer
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.reuse.outside_model import evaluate_config
 from robust_transfer_plugins.algorithms.teaching.teachers import averaged_with_neighbours
 from small import learn
 
@@ -100,6 +101,14 @@ def test_a_head_is_fitted_on_an_extractors_features(stream):
     assert np.array_equal(found, xor(MORE)) and facts["teacher_error"] == 0
 
 
+def test_folds_and_baselines_do_not_ask_about_the_unlabelled_rows_again(monkeypatch):
+    learner, _ = learn(config(auxiliary=Products()))
+    asked, forward = [], Products.forward
+    monkeypatch.setattr(Products, "forward", lambda _, x: asked.append(len(x)) or forward(_, x))
+    learner.refit(learner.job.tasks.train.select(slice(9)), "fold")
+    assert asked == [9]
+
+
 def test_outputs_that_are_wrong_lose_to_a_fitted_head():
     def right(x):
         return (x[:, 0] > 0) * 1
@@ -143,6 +152,9 @@ def test_other_algorithms_point_here():
     trees = DecisionTreeClassifier().fit(OLD, xor(OLD))
     with pytest.raises(InputError, match=r"not linear.*algorithm=distill"):
         prepare(config(auxiliary=trees, algorithm="arerm"))
+    outside = {key: config()[key] for key in ("data", "threat")}
+    with pytest.raises(InputError, match=r"not linear.*algorithm=distill"):
+        evaluate_config({**outside, "model": {"model": trees}})
     for frequency, fragile in ((1, False), (300, True)):
         torch.manual_seed(0)
         layers = nn.Sequential(nn.Linear(2, 50), Sine(frequency), nn.Linear(50, 1))

@@ -183,9 +183,8 @@ class Assembly(Splitting):
         if not self.has_unlabelled or self.unlabelled_source is not None:
             return plan
         rest = split.rest(target.rows, rows.layout)
-        return replace(
-            plan, unlabelled=self.some_unlabelled(rest, generator) if len(rest) else rest
-        )
+        rest = self.some_unlabelled(rest, generator) if len(rest) else rest
+        return replace(plan, unlabelled=rest)
 
     def _all_tested(self, plan: Splits, target: Part, groups: Array | None, seed: int) -> Splits:
         total, count = len(target.rows), self.test_size or len(target.rows)

@@ -17,6 +17,7 @@ from robust_transfer.experiment.prepare import Job, load_tasks
 from robust_transfer.experiment.prepare.building import library_of, situation_of
 from robust_transfer.experiment.prepare.defaults import with_defaults, without_blanks
 from robust_transfer.experiment.prepare.streamed import fully_checked
+from robust_transfer.experiment.prepare.teachers import require_gradients
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.reuse.reevaluation import evaluation_job, measure
 from robust_transfer.experiment.running.decision import settle
@@ -82,6 +83,7 @@ def _prepared(given: Layer, registry: Registry) -> tuple[Job, nn.Module]:
     layer = _for_evaluation(without_blanks(given), registry)
     tasks = fully_checked(load_tasks(layer, registry))
     library = library_of(layer, registry, tasks)
+    require_gradients(library.models, registry)
     model = _only_model(library)
     known = len(library.seen.digests) > 0
     caveats = (*library.caveats, *library.narrowings, *[_UNKNOWN_HISTORY] * (not known))
@@ -96,6 +98,7 @@ def _prepared(given: Layer, registry: Registry) -> tuple[Job, nn.Module]:
     config: Config = converter.build(Config, settings.resolved(), "")
     job = evaluation_job(config, layer, tasks, registry, is_affine(model))
     warnings = [*job.warnings, *library.warnings, *library.caveats, *library.narrowings]
+    warnings += library.if_kept
     if ignored := [key for key in _TRAINING_KEYS if given.values.get(key)]:
         hint = " The attacks are those of evaluation.attacks." * ("attack" in ignored)
         warnings.append(f"Nothing is trained, so {', '.join(ignored)} had no effect.{hint}")

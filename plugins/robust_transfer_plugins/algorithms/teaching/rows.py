@@ -14,8 +14,8 @@ from robust_transfer.errors import require
 from robust_transfer.lazy import LazyRows
 
 _BATCH_VALUES, _MOST_ROWS = 2**19, 4096
-_known: WeakKeyDictionary[Auxiliary, tuple[list[Tensor], Tensor]] = WeakKeyDictionary()
-"""The inputs that each model saw last, and their features. A run's baselines share its models."""
+_known: WeakKeyDictionary[Auxiliary, dict[int, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
+"""The inputs that each model saw last, with their features, for a run's folds and baselines."""
 
 
 def joined(labelled: Task, others: Sequence[Task], labels: Tensor) -> Task:
@@ -57,13 +57,20 @@ class _Joined:
 def features_by(
     model: Auxiliary, tasks: Sequence[Task], name: str, student: nn.Module, fit: Fit
 ) -> Tensor:
-    """The model's features of the tasks' clean inputs, (rows, k).
+    """The model's features of the tasks' clean inputs, (rows, k)."""
+    earlier = _known.get(model, {})
+    known = {id(task.x): earlier[id(task.x)] for task in tasks if id(task.x) in earlier}
+    if new := [task for task in tasks if id(task.x) not in known]:
+        parts = _computed(model, new, name, student, fit).split(list(map(len, new)))
+        known |= {id(task.x): (task.x, part) for task, part in zip(new, parts, strict=True)}
+    _known[model] = known
+    return torch.cat([known[id(task.x)][1] for task in tasks])
 
-    This is often most of a run, so it is a stage, which shows its progress and is timed.
-    """
-    inputs = [task.x for task in tasks]
-    if model in _known and list(map(id, _known[model][0])) == list(map(id, inputs)):
-        return _known[model][1]
+
+def _computed(
+    model: Auxiliary, tasks: Sequence[Task], name: str, student: nn.Module, fit: Fit
+) -> Tensor:
+    """This is often most of a run, so it is a stage, which shows its progress and is timed."""
     assert model.body is not None
     network = copy.deepcopy(nn.Sequential(model.inputs, model.body)).to(fit.device).eval()
     width = model.inputs(tasks[0].inputs(slice(1)).float()).numel()
@@ -83,5 +90,4 @@ def features_by(
     require(
         features.isfinite().all(), f"{model.name} returns NaN or infinite values for some rows."
     )
-    _known[model] = inputs, features
     return features
