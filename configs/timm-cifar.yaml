@@ -6,6 +6,7 @@ threat: {name: linf, eps: 0.5/255, domain: [0, 1]}
 auxiliary:
   timm: resnet18.a1_in1k
   size: 64
+  resize: bilinear
   outputs: {airplane: [404, 895], frog: [30, 31, 32], ship: [510, 628, 814]}
 attack: fgsm
 algorithm: {name: arerm, biased: true, target: {epochs: 10}}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import robust_transfer
 from robust_transfer.auxiliary.preprocessing import measure
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.reuse.loading import load_folder
 
 hf = pytest.importorskip("transformers", reason="the extra `huggingface` is not installed")
 
@@ -102,14 +104,22 @@ def test_feature_extractors(tmp_path):
         torch.testing.assert_close(model.body(model.inputs(X)), features(model.inputs(X)))
 
 
+@pytest.mark.slow
 def test_a_smaller_model_is_stored_and_loads_without_its_folder(vit, store):
     result = robust_transfer.run(config(vit[0], size=8), [store])
     shutil.rmtree(vit[0])
     model = robust_transfer.load(result.run_id, tracking_uri=store.partition("=")[2])
     assert model[0](X).shape == (12, 3, 8, 8)
+    assert not any("LowRank" in type(part).__name__ for part in model.modules())
     test = prepare(config(None) | {"auxiliary": None, "algorithm": None}).tasks.test
     loss = torch.nn.functional.softplus((1 - 2 * test.y) * model(test.inputs())[:, 0]).mean()
     assert float(loss.detach()) == pytest.approx(result.metrics["target/test/clean_loss"], 1e-4)
+
+
+def test_a_model_stored_in_format_3_still_loads():
+    model = load_folder(Path(__file__).parent / "format3" / "huggingface")
+    found = model(torch.eye(4).expand(1, 3, 4, 4))
+    assert found[0].tolist() == pytest.approx([0.5539, -0.4851], abs=1e-4)
 
 
 def test_nothing_is_unpickled_and_no_code_runs(vit, tmp_path):

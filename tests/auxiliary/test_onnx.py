@@ -1,6 +1,7 @@
 """ONNX files from three kinds of exporter, against the models that they were made from."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,6 +141,11 @@ def test_an_operator_without_a_layer_rule_is_named_and_stored(tmp_path):
     save_model(tmp_path / "model", model, {})
     assert read_description(tmp_path / "model")["format"] == 3
     torch.testing.assert_close(load_model(tmp_path / "model", rebuild)(ROWS), network(ROWS))
+
+
+def test_a_graph_stored_in_format_3_still_loads():
+    model = load_model(Path(__file__).parent / "format3" / "onnx", rebuild)
+    assert model(torch.eye(1, 4))[0].tolist() == pytest.approx([0.1806, 0.7795, 0.9803], abs=1e-4)
 
 
 def test_what_cannot_be_read_is_refused(tmp_path, monkeypatch):

@@ -118,6 +118,11 @@ CASES = [
     case({"name": "auxiliary"}, **FROM_SOURCES),
     case({"name": "distill", "target": STEPS}, auxiliary=nn.Sequential(nn.Linear(6, 4), nn.ReLU())),
     case(
+        {"name": "finetune", "method": "lora", "source": STEPS, "target": STEPS},
+        auxiliary="sources",
+        representation=MLP,
+    ),
+    case(
         {"name": "finetune", "method": "l2sp", "source": STEPS, "target": STEPS, "head": STEPS},
         auxiliary="sources",
         representation=MLP,

@@ -34,7 +34,7 @@ def _gemm(a: Tensor, b: Tensor, c: Tensor | None = None, **given: float) -> Tens
 
 
 def _padded(
-    x: Tensor, kernel: Sequence[int], given: dict[str, Any], fill: float = 0.0
+    x: Tensor, kernel: Sequence[int], given: dict[str, Any], fill: str = "constant"
 ) -> tuple[Tensor, list[int], list[int], list[int]]:
     """x with the padding that is not symmetric; and the strides, other padding and dilations."""
     axes, mode = len(kernel), given.get("auto_pad", "NOTSET")
@@ -49,7 +49,7 @@ def _padded(
         before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
         after = [total - first for total, first in zip(totals, before, strict=True)]
     if before != after:
-        x, before = _pad(x, [0, 0, *before, 0, 0, *after], fill), [0] * axes
+        x, before = _pad(x, [0, 0, *before, 0, 0, *after], mode=fill), [0] * axes
     return x, strides, before, dilations
 
 
@@ -61,7 +61,7 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any) -
 
 
 def _max_pool(x: Tensor, kernel_shape: list[int], ceil_mode: int = 0, **given: Any) -> Any:
-    x, *window = _padded(x, kernel_shape, given, -torch.inf)
+    x, *window = _padded(x, kernel_shape, given, "edge")  # a repeated value changes no maximum
     return getattr(functional, f"max_pool{x.ndim - 2}d")(x, kernel_shape, *window, bool(ceil_mode))
 
 
