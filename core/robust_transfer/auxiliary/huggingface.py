@@ -32,11 +32,9 @@ class ImageModel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         options = {"interpolate_pos_encoding": True} if self.stretches else {}
-        result = self.model(pixel_values=x, return_dict=True, **options)
-        found: Tensor
+        result: Mapping[str, Tensor] = self.model(pixel_values=x, return_dict=True, **options)
         if self.output != "last_hidden_state" and self.output in result:
-            found = result[self.output]
-            return found.flatten(1)
+            return result[self.output].flatten(1)
         found = result["last_hidden_state"]  # take the class token, or the mean of a feature map
         return found[:, 0] if found.ndim == 3 else found.mean((2, 3))
 

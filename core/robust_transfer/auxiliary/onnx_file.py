@@ -196,7 +196,7 @@ class OnnxFile:
     def _fused(self, node: Node) -> Node:
         """SiLU and GELU may be exported as a product, which has no layer rule."""
         for x, gate in (node.inputs, node.inputs[::-1]) if node.operator == "Mul" else ():
-            steps = []
+            steps: list[tuple[Any, ...]] = []
             while gate != x and len(steps) < 3 and (step := self._maker.get(gate)) and step.inputs:
                 others = (np.ravel(self._constants.get(name, np.nan)) for name in step.inputs[1:])
                 steps.append((step.operator, *(round(float(v), 6) for c in others for v in c[:2])))
