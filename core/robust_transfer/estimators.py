@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_consistent_length, check_random_state
@@ -17,6 +18,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 from torch import Tensor
 
 from robust_transfer.adapter import private_copy
+from robust_transfer.auxiliary.overlap import SeenRows
+from robust_transfer.contracts import Task
 from robust_transfer.errors import require
 from robust_transfer.experiment.running.untracked import train_untracked
 
@@ -63,11 +66,7 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
             "Give both target_task and fit(X, y, task=...), or neither.",
         )
         self._task_column = task if isinstance(task, str) else None
-        if self._task_column is not None:
-            require(
-                task in getattr(X, "columns", ()), f"X has no column {task!r} to give the task."
-            )
-            task = X[task]
+        task = _task_of(X, task)
         table, y = self._table(X, reset=True), column_or_1d(y, warn=True)
         check_consistent_length(table, y, task)
         require(not pd.isna(y).any(), "y holds missing values, such as NaN.")
@@ -97,6 +96,35 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
             self._exact = replace(self._exact, model=private_copy(self._exact.model).double())
         return self
 
+    def calibrate(self, X: Any, y: Any, task: Any = None, *, allow_repeats: bool = False) -> Self:
+        """Prepare conformal predictions from labelled rows of the target that `fit` did not see.
+
+        `task` is as in `fit`; rows of other tasks are left out. Rows that equal one of `fit`'s are
+        refused, unless `allow_repeats` says that they are fresh draws that repeat by chance.
+        """
+        check_is_fitted(self)
+        table, y = self._table(X), column_or_1d(y, warn=True)
+        if task is None and self._task_column in getattr(X, "columns", ()):
+            task = self._task_column
+        task = _task_of(X, task)
+        check_consistent_length(table, y, task)
+        require(not pd.isna(y).any(), "y holds missing values, such as NaN.")
+        if task is not None:
+            own = (pd.Series(task).astype(str) == str(self.target_task)).to_numpy()
+            require(own.any(), f"No calibration row is of the target task {self.target_task!r}.")
+            table, y = table[own], y[own]
+        x, labels, predictor = self._read(table), self._encode_labels(y), self.predictor_
+        rows = Task("calibration", x, labels, None)
+        repeats = SeenRows.carried_by(predictor.model).count(rows, predictor.inputs)
+        require(
+            allow_repeats or not repeats,
+            f"{repeats:,} of the {len(x):,} calibration rows equal a row that the model learnt "
+            "from, which would make its conformal predictions too narrow. Calibrate on rows that "
+            "were kept out of fit. If these were, and repeat by chance, pass allow_repeats=True.",
+        )
+        self.predictor_ = predictor.calibrated(x, labels)
+        return self
+
     def notes(self, X: Any) -> Array:
         """For each row, what was imputed, unknown or far outside the training range."""
         check_is_fitted(self)
@@ -106,6 +134,17 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
     def _learn_labels(self, y: Array) -> tuple[Any, dict[str, Any]]:
         """The label column, and the settings that go with it."""
         raise NotImplementedError
+
+    def _encode_labels(self, y: Array) -> Tensor:
+        raise NotImplementedError
+
+    def _conformal(self, X: Any, coverage: float) -> Array:
+        x = self._encode(X)
+        require(
+            self.predictor_.calibration,
+            "Conformal predictions need calibrate(X, y) first, on rows that fit did not see.",
+        )
+        return self.predictor_.conformal(self._exact.outputs(x), coverage)
 
     def _seed(self) -> int:
         if isinstance(self.random_state, numbers.Integral):
@@ -129,10 +168,21 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
 
     def _encode(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        rows = self.predictor_.read(self._table(X))
+        return self._read(self._table(X))
+
+    def _read(self, table: pd.DataFrame) -> Tensor:
+        rows = self.predictor_.read(table)
         for doubt in rows.doubts:
             _log.warning("%s", doubt.message)
         return rows.x
+
+
+def _task_of(X: Any, task: Any) -> Any:
+    """Each row's task, where `task` may be the name of a column."""
+    if not isinstance(task, str):
+        return task
+    require(task in getattr(X, "columns", ()), f"X has no column {task!r} to give the task.")
+    return X[task]
 
 
 def _column_name(table: pd.DataFrame, key: Any) -> str:
@@ -213,6 +263,16 @@ class RobustTransferClassifier(ClassifierMixin, _RobustTransfer):  # type: ignor
         shares[:, self._places()] = self._exact.probabilities(x)
         return shares
 
+    def predict_set(self, X: Any, coverage: float = 0.9) -> Array:
+        """(rows, classes) booleans, in the order of `classes_`. It needs `calibrate`.
+
+        A set holds the true label with probability `coverage`, even if its row was attacked.
+        """
+        found = self._conformal(X, coverage)
+        members = np.zeros((len(found), len(self.classes_)), bool)
+        members[:, self._places()] = found
+        return members
+
     def certify(self, X: Any) -> Array:
         """For each row, whether it is proved that no allowed change alters its prediction."""
         x = self._encode(X)
@@ -241,6 +301,12 @@ class RobustTransferClassifier(ClassifierMixin, _RobustTransfer):  # type: ignor
             }
         return pd.Categorical.from_codes(codes, self._names), settings
 
+    def _encode_labels(self, y: Array) -> Tensor:
+        known = {label: i for i, label in enumerate(self.classes_[self._places()].tolist())}
+        codes = torch.tensor([known.get(label, -1) for label in y.tolist()])
+        require((codes >= 0).any(), f"y holds none of the classes {list(known)}.")
+        return codes
+
     def _places(self) -> Array:
         """Where each of the model's classes is in `classes_`."""
         return np.array([int(name.partition(":")[0]) for name in self.predictor_.classes or ()])
@@ -256,6 +322,13 @@ class RobustTransferRegressor(RegressorMixin, _RobustTransfer):  # type: ignore[
         """Each row's prediction."""
         x = self._encode(X)
         return self._exact.labels(x)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
+        """(rows, 2): ends that hold the true label with probability `coverage`.
+
+        That is so even if the row was attacked. It needs `calibrate`.
+        """
+        return self._conformal(X, coverage)
 
     def certified_interval(self, X: Any) -> Array:
         """(rows, 2): ends between which each prediction stays under every allowed change."""
@@ -278,3 +351,6 @@ class RobustTransferRegressor(RegressorMixin, _RobustTransfer):  # type: ignore[
     def _learn_labels(self, y: Array) -> tuple[Any, dict[str, Any]]:
         values = check_array(y, ensure_2d=False, dtype=float, input_name="y")
         return values, {"data": {"kind": "regression"}}
+
+    def _encode_labels(self, y: Array) -> Tensor:
+        return torch.tensor(self._learn_labels(y)[0])

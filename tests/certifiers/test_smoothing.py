@@ -61,7 +61,7 @@ def test_a_linear_model_has_the_closed_form(threat, provable, reach):
 
 
 def test_false_certificates_and_false_winners_are_rarer_than_alpha():
-    """Testing at every look without dividing alpha among them would give about 0.3 and 0.5."""
+    """Testing at every look without dividing alpha among them would give 0.42 and 0.53."""
     model = Smoothed(linear(), Smoothing(0.5, 400, 400, 0.2, (1.0,)), 4096)
     x, y = at_distance(torch.full((800,), 0.4999))
     assert 0.05 < model.certify(x, y, balls.L2(0.5), range(800)).double().mean() < 0.2

@@ -66,13 +66,18 @@ def test_a_table_model_predicts_what_it_did(capsys, stored):
     with Store().artifact(run_id, "model") as folder:
         served = mlflow.pyfunc.load_model(str(folder)).predict(table)
     assert served["label"].tolist() == [row["label"] for row in expected]
+    code, _, err = command(capsys, "predict", run_id, "new.csv", "--coverage", 0.5)
+    assert code == 2 and "earlier release" in err
 
 
 def test_a_result_is_read_whole_and_its_model_is_evaluated_again(capsys, stored):
     run_id, expected = stored["table"]["run_id"], stored["table"]["result"]
     found = json.loads(stored_result(Store(), run_id).to_json())
     assert_holds(found, {key: value for key, value in expected.items() if key != "format"})
-    again = as_json(capsys, "evaluate", run_id, "data.path=visits.csv")["metrics"]
+    evaluated = as_json(capsys, "evaluate", run_id, "data.path=visits.csv")
+    again = evaluated["metrics"]
+    sets = robust_transfer.predict(evaluated["run_id"], "new.csv", certify=False, coverage=0.5)
+    assert all(row.label in row.conformal_set for row in sets.itertuples())
     for level in ("clean", "attacked", "certified"):
         key = f"target/test/{level}_error"
         assert again[key] == pytest.approx(expected["metrics"][key])

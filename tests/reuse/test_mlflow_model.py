@@ -8,23 +8,32 @@ import mlflow.pyfunc
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 from mlflow.pyfunc.scoring_server import invocations
 
 import robust_transfer
 from clinic import linear_config, trained, visits
 from oracle import rows
+from robust_transfer.experiment.reuse.conformal import Calibration
 from services import served_model
 
 
 def test_the_signature_and_environment_describe_the_model():
     predictor = trained(linear_config(visits()), folder="model")
-    model, new = mlflow.pyfunc.load_model("model"), visits(20, seed=1).drop(columns="ill")
-    signature, found = model.metadata.signature, model.predict(new, params={"radius": True})
+    new = visits(20, seed=1).drop(columns="ill")
+    Calibration(torch.ones(9)).save(Path("model"))
+    model, options = mlflow.pyfunc.load_model("model"), {"radius": True, "coverage": 0.9}
+    signature, found = model.metadata.signature, model.predict(new, params=options)
     assert signature.inputs.input_names()[-4:] == list(new)
     assert signature.outputs.input_names() == list(found)
-    assert signature.outputs.pandas_types()[0] == found.label.dtype == "int64"
-    pd.testing.assert_frame_equal(found, predictor.predict(new, radius=True).drop(columns="row"))
+    assert signature.outputs.inputs[0].type.to_pandas() == found.label.dtype == "int64"
+    expected = predictor.predict(new, radius=True).drop(columns="row")
+    pd.testing.assert_frame_equal(found.drop(columns="conformal_set"), expected)
+    served = answer(
+        model, json.dumps({"inputs": predictor.read(new).x.tolist(), "params": options})
+    )
+    assert served.conformal_set.tolist() == found.conformal_set.tolist()
     pins = Path(mlflow.pyfunc.get_model_dependencies("model")).read_text().split()
     assert f"robust-transfer=={metadata.version('robust-transfer')}" in pins
     assert yaml.safe_load(Path("model/conda.yaml").read_text())["dependencies"][-1] == {"pip": pins}

@@ -23,6 +23,7 @@ def describe_as_mlflow_model(
     `packages` are the installed plugins, which the model's environment needs too.
     """
     options = [ParamSpec("certify", "boolean", True), ParamSpec("radius", "boolean", False)]
+    options.append(ParamSpec("coverage", "double", 0.0))  # 0 asks for no conformal sets
     inputs = description["inputs"]
     model = Model(
         artifact_path=folder.name,
@@ -76,10 +77,12 @@ def _inputs(inputs: Mapping[str, Any]) -> Schema | None:
 def _outputs(description: Mapping[str, Any]) -> Schema:
     if classes := description["classes"]:
         label = _LABEL_TYPES[type((description.get("labels") or classes)[0])]
-        columns = {"label": label, "stable": "boolean"}
+        columns: dict[str, Any] = {"label": label, "conformal_set": AnyType(), "stable": "boolean"}
         columns |= {f"probability_{name}": "double" for name in classes}
     else:
-        columns = dict.fromkeys(("prediction", "lower", "upper"), "double")
+        columns = dict.fromkeys(
+            ("prediction", "conformal_lower", "conformal_upper", "lower", "upper"), "double"
+        )
     columns |= {"radius": "double", "notes": "string"}
-    optional = ("stable", "lower", "upper", "radius")
-    return Schema([ColSpec(kind, name, name not in optional) for name, kind in columns.items()])
+    optional = ("stable", "lower", "upper", "radius", "conformal_")
+    return Schema([ColSpec(kind, n, not n.startswith(optional)) for n, kind in columns.items()])

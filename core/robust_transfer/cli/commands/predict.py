@@ -30,6 +30,13 @@ def command(
     radius: Annotated[
         bool, typer.Option("--radius", help="Add the largest eps at which each row is stable.")
     ] = False,
+    coverage: Annotated[
+        float | None,
+        typer.Option(
+            help="Add a set or an interval that holds the true label with this probability, such "
+            "as 0.9, even if the row was attacked."
+        ),
+    ] = None,
 ) -> None:
     """Predict new rows as CSV, each marked provably stable or not under the run's threat."""
     require(file.exists(), f"There is no file {file}.")
@@ -43,7 +50,8 @@ def command(
 
     # A plugin's prints must not spoil the table.
     with redirect_stdout(sys.stderr), opened(run_id, tracking_uri, plugin or ()) as predictor:
-        table = predictor.predict(file, certify=certify, radius=radius).astype({"row": str})
+        table = predictor.predict(file, certify=certify, radius=radius, coverage=coverage)
+        table = table.astype({"row": str})
         threat = None
         with suppress(InputError):  # without proofs, the threat's plugin file is not needed
             threat = describe_threat(predictor.threat, predictor.registry)
@@ -55,6 +63,9 @@ def command(
             labels = predictor.description.get("labels") or predictor.classes
             spelt = dict(zip(labels, predictor.classes, strict=True))
             table["label"] = [spelt.get(label, "") for label in table["label"]]
+            if coverage is not None:
+                sets = ([spelt[label] for label in members] for members in table["conformal_set"])
+                table["conformal_set"] = [json.dumps(each, ensure_ascii=False) for each in sets]
         lines = [list(table), *table.itertuples(index=False, name=None)]
         buffer = io.StringIO()
         csv.writer(buffer, lineterminator="\n").writerows(map(_cell, line) for line in lines)
@@ -70,6 +81,13 @@ def command(
         print(f"{proved} under {threat}.{chance}", file=sys.stderr)
     elif certify:
         print(f"The intervals hold every output under {threat}.", file=sys.stderr)
+    if coverage is not None and predictor.calibration:
+        print(
+            f"The conformal {'sets' if predictor.classes else 'intervals'} hold the true label for "
+            f"at least {100 * coverage:g}% of rows on average, under the run's threat, if the rows "
+            f"are drawn as the run's {len(predictor.calibration.scores):,} test rows were.",
+            file=sys.stderr,
+        )
     if noted.any():
         about = " A proof is about the row as the model saw it." if certify else ""
         print(f"{noted.sum():,} of {len(table):,} rows have notes.{about}", file=sys.stderr)

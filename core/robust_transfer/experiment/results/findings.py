@@ -27,6 +27,7 @@ from robust_transfer.experiment.results.pictures import draw_examples
 from robust_transfer.experiment.results.rare_classes import rare_class_metrics
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import final_bounds
+from robust_transfer.experiment.reuse.conformal import store_calibration
 from robust_transfer.experiment.reuse.description import smoothing_of
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.experiment.running.recording import describe_threat
@@ -122,6 +123,7 @@ def write_held_out(artifacts: Path, job: Job, report: Report) -> None:
     draw_examples(artifacts / "examples.png", job.tasks.test, report, threat)
     write_outcomes(artifacts / "rows.csv", job.tasks, report)
     write_split(artifacts / "split.csv", job.tasks)
+    store_calibration(artifacts / "model", job.tasks, report, job.config.evaluation.tolerance)
 
 
 def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, float]:

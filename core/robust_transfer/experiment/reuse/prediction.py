@@ -20,6 +20,7 @@ def predict(
     *,
     certify: bool = True,
     radius: bool = False,
+    coverage: float | None = None,
     tracking_uri: str | None = None,
     plugins: Plugins = (),
 ) -> pd.DataFrame:
@@ -28,11 +29,13 @@ def predict(
     The columns are `row`, `label`, `stable` and a `probability_CLASS` for each class; for a
     regression, `row`, `prediction`, `lower` and `upper`. `stable` is true where it is proved that
     no change within the run's threat alters the label; `certify=False` skips the proofs.
-    `radius=True` adds the largest eps at which each row is proved stable. The last column,
-    `notes`, says what was imputed, resized, unknown or far outside the training range.
+    `radius=True` adds the largest eps at which each row is proved stable. `coverage=0.9` adds
+    `conformal_set`, or `conformal_lower` and `conformal_upper`, which hold the true label with that
+    probability, even if the row was changed within the threat. The last column, `notes`,
+    says what was imputed, resized, unknown or far outside the training range.
     """
     with opened(run_id_or_folder, tracking_uri, plugins) as predictor:
-        return predictor.predict(rows, certify=certify, radius=radius)
+        return predictor.predict(rows, certify=certify, radius=radius, coverage=coverage)
 
 
 @contextmanager
@@ -52,7 +55,8 @@ class _MlflowModel:
         options = {
             key: bool(v) for key, v in (params or {}).items() if key in ("certify", "radius")
         }
-        return self.predictor.predict(rows, **options).drop(columns="row")
+        coverage = (params or {}).get("coverage") or None
+        return self.predictor.predict(rows, **options, coverage=coverage).drop(columns="row")
 
 
 def _load_pyfunc(path: str) -> _MlflowModel:

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,10 +27,11 @@ from robust_transfer.contracts import (
     Task,
     Threat,
 )
-from robust_transfer.errors import require
+from robust_transfer.errors import InputError, require
 from robust_transfer.evaluation.proofs import Proofs, prove, usable
 from robust_transfer.evaluation.subject import Subject
 from robust_transfer.evaluation.voting import Smoothed, abstains
+from robust_transfer.experiment.reuse.conformal import Calibration, Tightest, why_not_calibrated
 from robust_transfer.experiment.reuse.description import describe_model, smoothing_of
 from robust_transfer.experiment.reuse.loading import load_folder
 from robust_transfer.experiment.reuse.new_rows import read_rows
@@ -60,6 +62,7 @@ class Predictor:
     description: Mapping[str, Any]
     plugins: Plugins = ()
     trusted: bool = True
+    calibration: Calibration | None = None
 
     @classmethod
     def of(cls, job: "Job", model: nn.Module, decision: Decision | None = None) -> Self:
@@ -75,10 +78,11 @@ class Predictor:
     @classmethod
     def open(cls, folder: Path, plugins: Plugins = (), trusted: bool = True) -> Self:
         model = load_folder(folder, plugins, trusted)
-        return cls(model, read_description(folder), tuple(plugins), trusted)
+        description, calibration = read_description(folder), Calibration.read(folder)
+        return cls(model, description, tuple(plugins), trusted, calibration)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.description, self.plugins, self.trusted)
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @cached_property
     def registry(self) -> Registry:
@@ -118,7 +122,14 @@ class Predictor:
         require(new.x.isfinite().all(), "The rows hold NaN or infinite values.")
         return new
 
-    def predict(self, rows: Any, *, certify: bool = True, radius: bool = False) -> pd.DataFrame:
+    def predict(
+        self,
+        rows: Any,
+        *,
+        certify: bool = True,
+        radius: bool = False,
+        coverage: float | None = None,
+    ) -> pd.DataFrame:
         """One line a row. What was doubtful about the rows is also logged as warnings."""
         new = self.read(rows)
         for doubt in new.doubts:
@@ -132,6 +143,8 @@ class Predictor:
         if (tied := self.abstains(outputs)).any():
             _log.warning("The smoothed model abstains on %s of %s rows.", tied.sum(), len(x))
             columns["label"] = pd.Series(columns["label"], index, object).where(~tied, None)
+        if coverage is not None:
+            columns |= self._conformal_columns(outputs, coverage)
         if certify and self.classes:
             columns["stable"] = self.stable(x)
         elif certify:
@@ -214,6 +227,35 @@ class Predictor:
 
         return certified_radii(self.threat, len(x), certified).numpy()
 
+    def calibrated(self, x: Tensor, y: Tensor) -> Self:
+        """A copy with the scores of these rows, which must have played no part in training.
+
+        `y` holds a regression's labels, or class indices with -1 for a class that the model lacks.
+        """
+        require(not isinstance(self.model, Smoothed), why_not_calibrated(self.description))
+        task = Task("calibration", x, y.clamp_min(0) if self.classes else y, self.classes)
+        scoring, outputs = Tightest(task.kind), torch.from_numpy(self.outputs(x))
+        proofs = self._proofs(Subject(self.model, task, self.threat, scoring, _BATCH_SIZE), outputs)
+        if proofs is None:
+            raise InputError("Calibration needs a certifier that applies to the model.")
+        scores = -scoring.worst_margin(proofs.safe)
+        scores = scores.where(y >= 0, torch.inf) if self.classes else scores
+        return replace(self, calibration=Calibration(scores))
+
+    def conformal(self, outputs: Array, coverage: float) -> Array:
+        """Sets as (rows, classes) booleans, or a regression's intervals as (rows, 2)."""
+        if self.calibration is None:
+            raise InputError(why_not_calibrated(self.description))
+        find = self.calibration.sets if self.classes else self.calibration.intervals
+        return find(torch.from_numpy(outputs), coverage).numpy()
+
+    def _conformal_columns(self, outputs: Array, coverage: float) -> dict[str, Any]:
+        found = self.conformal(outputs, coverage)
+        if not self.classes:
+            return {"conformal_lower": found[:, 0], "conformal_upper": found[:, 1]}
+        labels = self.description.get("labels") or self.classes
+        return {"conformal_set": [list(compress(labels, members)) for members in found]}
+
     def _labels(self, outputs: Array) -> Array:
         if not self.classes:
             return outputs[:, 0].astype(np.float64)
@@ -252,12 +294,14 @@ class Predictor:
         """
         y = torch.from_numpy(_indices(outputs.numpy())) if self.classes else outputs[:, 0]
         task = Task("new", x, y, self.classes)
-        _check_inputs(threat, task)
         scoring = Scoring(task.kind, None, tolerance)
-        subject = Subject(self.model, task, threat, scoring, _BATCH_SIZE)
+        return self._proofs(Subject(self.model, task, threat, scoring, _BATCH_SIZE), outputs, quick)
+
+    def _proofs(self, subject: Subject, outputs: Tensor, quick: bool = False) -> Proofs | None:
+        _check_inputs(subject.threat, subject.task)
         with self._evaluating():
             certifiers, warnings = usable(self._certifiers, subject, self.registry)
-            for warning in warnings if threat is self.threat else ():
+            for warning in warnings if subject.threat is self.threat else ():
                 _log.warning("%s", warning)
             certifiers = certifiers[:1] if quick else certifiers
             return prove(subject, certifiers, outputs) if certifiers else None

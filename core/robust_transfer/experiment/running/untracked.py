@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.config.convert import Converter
 from robust_transfer.config.layers import Layer
 from robust_transfer.contracts import Dataset, Tasks
@@ -50,7 +51,9 @@ def train_untracked(
     learner = Learner(job, world_of(job), Ledger())
     model, decision = decide(learner, learner.learn())
     warnings = list(dict.fromkeys([*job.warnings, *learner.ledger.warnings]))
-    return Predictor.of(job, model.cpu(), decision), warnings
+    predictor = Predictor.of(job, model.cpu(), decision)
+    (SeenRows.of(job.tasks) + job.library.seen).attach(predictor.model)
+    return predictor, warnings
 
 
 def _with_all_classes(tasks: Tasks) -> Tasks:
