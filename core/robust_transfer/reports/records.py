@@ -128,6 +128,8 @@ def select(
                 )
             if study is not None or "sweep" in tags:
                 nested = store.tagged({_PARENT: info.run_id})
+            elif "plan" in tags:
+                selection.left_out.append(f"The run {name} is left out: it is a plan, not a model.")
             elif info.status == "RUNNING" and info.run_id != ending:
                 selection.left_out.append(f"The run {name} is left out: it is still going on.")
             elif record := _record(run, read):

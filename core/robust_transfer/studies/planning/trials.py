@@ -87,17 +87,17 @@ class Trials:
         return learner
 
     def over_labels(self, learner: Learner, sizes: Sequence[int]) -> Table:
-        """(tasks, sizes). Each split keeps its test rows, and adds training rows as sizes grow."""
-        return np.stack([self._column(learner, size, max(sizes)) for size in sizes], axis=1)
+        """(tasks, repeats, sizes). As sizes grow, a split adds training rows to those it has."""
+        return np.stack([self._column(learner, size, max(sizes)) for size in sizes], axis=-1)
 
     def over_sources(self, sizes: Sequence[int], labels: int) -> tuple[Table, Learner]:
-        """(tasks, sizes), and the last learner. Each set of sources holds the one before."""
+        """(tasks, repeats, sizes), and the last learner. Each set of sources holds the last."""
         sources, columns = self.job.tasks.sources, []
         order = torch.randperm(len(sources), generator=stream(self.job.config.seed, "plan"))
         for size in sizes:
             learner = self.pretrained([sources[index] for index in order[:size].sort().values])
             columns.append(self._column(learner, labels, labels))
-        return np.stack(columns, axis=1), learner
+        return np.stack(columns, axis=-1), learner
 
     def _column(self, learner: Learner, labels: int, most: int) -> Table:
         tasks = self.job.tasks
@@ -112,7 +112,7 @@ class Trials:
                     f"The task {task.name!r} with {labels} labels: {error} --sizes sets the sizes."
                 ) from error
             self.show(f"learning held-out tasks from {labels} labels", done, found.size)
-        return np.asarray(found.mean(axis=1))
+        return found
 
     def score(self, learner: Learner, split: Episode, label: str) -> float:
         """Certificates also spare the attacks the rows that they prove."""
