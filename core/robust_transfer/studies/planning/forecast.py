@@ -44,7 +44,9 @@ class Forecast:
     measure: str
     points: list[Point]
     floor: float
-    rates: list[dict[str, float]]
+    """Where the curve levels off."""
+    rates: dict[str, float]
+    """For each exponent, the share of the bootstrap samples that it fits best."""
     check: Point | None
     """The largest measured size, as forecast from the sizes up to a quarter of it alone."""
     answer: Answer | None
@@ -73,12 +75,9 @@ def forecast(
     check = None
     if early >= FEWEST_SIZES:
         check = _point(fit_curve(sizes[:early], errors[..., :early]), largest, errors[..., -1])
-    rates = [
-        {"rate": rate, "floor": floor, "scale": scale}
-        for rate, (floor, scale) in zip(RATES, curve.fitted.tolist(), strict=True)
-    ]
+    rates = {f"{rate:g}": float((curve.rates == rate).mean()) for rate in RATES}
     answer = None if wanted is None else _answer(curve, wanted, sizes[0], REACH * largest)
-    return Forecast(vary, measure, points, curve.floor, rates, check, answer), curve
+    return Forecast(vary, measure, points, float(curve.floors.mean()), rates, check, answer), curve
 
 
 def _point(curve: LearningCurve, size: int, errors: Array | None) -> Point:
@@ -96,7 +95,7 @@ def _answer(curve: LearningCurve, wanted: float, smallest: int, largest: int) ->
     )
     if size is not None:
         return Answer(wanted, "reached", size, fewest, most)
-    levels_off = curve.floor >= wanted
+    levels_off = curve.floors.mean() >= wanted
     return Answer(
         wanted, "out_of_reach" if levels_off else "beyond_the_forecast", None, fewest, most
     )
