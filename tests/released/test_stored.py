@@ -53,6 +53,16 @@ def test_every_stored_layer_computes_what_it_did(stored):
     assert_holds(load_folder(Path("every_layer"))(x).tolist(), stored["every_layer"]["outputs"])
 
 
+def test_its_experiments_get_views_with_their_figures(stored):
+    store = Store(None)
+    store.save_views()
+    run = store.get(stored["table"]["run_id"])
+    tags = store.client.get_experiment(run.info.experiment_id).tags
+    assert "attacked error" in tags["mlflow.sharedViewState.robust-transfer"]
+    full = run.data.metrics["target/test/attacked_error"]
+    assert run.data.metrics["attacked error"] == pytest.approx(full, abs=5e-4)
+
+
 def test_a_table_model_predicts_what_it_did(capsys, stored):
     import mlflow.pyfunc
 

@@ -75,11 +75,13 @@ def print_result(result: Result) -> None:
 
 def print_results(results: Sequence[Result]) -> None:
     """Several models under the same attacks."""
-    console, last = Console(markup=False, highlight=False, emoji=False), results[-1].details
+    console = Console(markup=False, highlight=False, emoji=False)
     console.print()
     print_ranking_over_models(console, results)
     console.print(f"Runs {', '.join(result.run_id for result in results)}.", soft_wrap=True)
-    console.print(how_to_see(last["link"], last.get("store")), soft_wrap=True)
+    # A view shows the runs of one experiment.
+    for last in {r.details["link"].partition("/runs/")[0]: r.details for r in results}.values():
+        console.print(how_to_see(last["link"], last.get("store")), soft_wrap=True)
 
 
 def _blank_table(title: str, *extra: str, levels: Sequence[str] = _LEVELS) -> Table:

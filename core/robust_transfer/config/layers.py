@@ -7,7 +7,7 @@ Scalars stay text until a field's type says what they are. YAML's own guesses wo
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,8 @@ class Layer:
 
     values: Mapping[str, Any] = field(default_factory=dict)
     folders: Mapping[str, Path] = field(default_factory=dict)
+    file: Path | None = None
+    """The config file that the user named."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any], folder: Path | None = None) -> "Layer":
@@ -57,7 +59,8 @@ class Layer:
 
     def under(self, other: "Layer") -> "Layer":
         """This layer, overridden by the other."""
-        return Layer(merge(self.values, other.values), {**self.folders, **other.folders})
+        folders = {**self.folders, **other.folders}
+        return Layer(merge(self.values, other.values), folders, other.file or self.file)
 
     def resolved(self) -> dict[str, Any]:
         """The values with `${...}` interpolations filled in by OmegaConf."""
@@ -140,7 +143,8 @@ def _with_parents(source: ConfigSource, folder: Path, seen: tuple[Path, ...]) ->
     parent = values.pop("extends", None)
     require(isinstance(parent, str | os.PathLike | None), "extends must name one config.")
     base = Layer.of(title) if parent is None else _with_parents(parent, folder, seen)
-    return base.under(Layer.of(values, folder)) if values else base
+    layer = base.under(Layer.of(values, folder)) if values else base
+    return replace(layer, file=seen[0]) if seen else layer
 
 
 def _locate(source: str | os.PathLike[str], folder: Path) -> Path:

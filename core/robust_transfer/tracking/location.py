@@ -1,6 +1,7 @@
 """Where the store is. This file works without importing MLflow."""
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -16,6 +17,10 @@ from robust_transfer.errors import InputError, require
 
 DEFAULT_PORT = 5000
 REPORT = "report.html"
+PARENT, SOURCE = "mlflow.parentRunId", "mlflow.source.name"
+OWNER = "version.robust-transfer"
+"""The tag that marks a run as this program's. No run without it is ever changed."""
+EXPERIMENT_VIEW = "robust-transfer"
 _SECRET_NAME = re.compile(r"PASSW(OR)?D|TOKEN$|SECRET|(API|ACCESS|ACCOUNT)_KEY|CONNECTION_STRING")
 _SQLITE = re.compile(r"sqlite(?:\+pysqlite)?:(?:///(?P<path>[^?]*))?(?P<options>.*)", re.DOTALL)
 _FILE = re.compile(r"file:(?://(?:localhost(?=/))?)?")
@@ -33,6 +38,11 @@ def redact(text: str) -> str:
         if len(secret := os.environ[name]) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return re.sub(r"(?i)([?&;][\w-]*(?:password|token|secret|key|sig)\w*=)[^&\s]*", r"\1***", text)
+
+
+def as_text(value: object, limit: int) -> str:
+    """A value as the store keeps it in a param or a tag."""
+    return redact(value if isinstance(value, str) else json.dumps(value))[:limit]
 
 
 class WarningsOnStderr(logging.Handler):
@@ -76,6 +86,10 @@ class Location:
         return self.database is None and not self.is_database_server
 
     @property
+    def is_web_server(self) -> bool:
+        return self.uri.startswith(_WEB)
+
+    @property
     def is_database_server(self) -> bool:
         return self.uri.startswith(_DATABASE_SERVERS)
 
@@ -106,15 +120,27 @@ class Location:
             f"Cannot use {self.database} as a store: it is another program's database.",
         )
 
+    def root(self, port: int = DEFAULT_PORT) -> str:
+        """The address of the UI: the tracking server's, or else that of `robust-transfer ui`."""
+        if self.is_web_server:
+            return redact(self.uri).replace("***@", "").rstrip("/")
+        return f"http://127.0.0.1:{port}"
+
     def link(self, experiment_id: str, run_id: str) -> str:
-        """The run's report: on the tracking server, or else under `robust-transfer ui`."""
-        root = (
-            redact(self.uri).replace("***@", "")
-            if self.uri.startswith(_WEB)
-            else f"http://127.0.0.1:{DEFAULT_PORT}"
-        )
+        """The run's report."""
         page = f"runs/{run_id}/artifacts/{REPORT}?workflowType=machine_learning"
-        return f"{root.rstrip('/')}/#/experiments/{experiment_id}/{page}"
+        return f"{self.root()}/#/experiments/{experiment_id}/{page}"
+
+
+def view_of(run_id: str) -> str:
+    return f"run-{run_id}"
+
+
+def view_links(experiment_page: str, view: str | None) -> tuple[str, str]:
+    """To the table of a saved view, and to its charts."""
+    table = f"{experiment_page}/runs?workflowType=machine_learning"
+    table += f"&viewStateShareKey={view}" if view else ""
+    return table, f"{table}&compareRunsMode=CHART"
 
 
 def command_for(uri: str | None, *words: str) -> str:
@@ -124,11 +150,17 @@ def command_for(uri: str | None, *words: str) -> str:
     return shlex.join(["robust-transfer", *words, *flag])
 
 
-def how_to_see(link: str, uri: str | None) -> str:
-    """The sentence that leads to a run in the UI, with the link on a line of its own."""
+def how_to_see(link: str, uri: str | None, *, views: bool = True) -> str:
+    """The sentence that leads to a run in the UI, then its links, each at the end of a line.
+
+    `link` is the report's. With `views`, those of the run's table and charts go before it.
+    """
     location = Location.of(uri)
+    if views and (parts := re.fullmatch(r"(.*)/runs/(\w+)/artifacts/.*", link)):
+        table, charts = view_links(parts[1], view_of(parts[2]))
+        link = f"  table:  {table}\n  charts: {charts}\n  report: {link}"
     if not location.is_server:
         return f"To see it, start `{command_for(uri, 'ui')}` and open\n{link}"
-    if location.uri.startswith(_WEB):
+    if location.is_web_server:
         return f"To see it, open\n{link}"
     return f"To see it, open the MLflow UI of {redact(location.uri)}."

@@ -1,6 +1,5 @@
 """One run being written. It goes to disk first, and to the store from a thread of its own."""
 
-import json
 import logging
 import math
 import os
@@ -8,8 +7,8 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,10 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from robust_transfer.files import write_atomically
 from robust_transfer.tracking.claim import Busy, RunLock
 from robust_transfer.tracking.journal import Journal
-from robust_transfer.tracking.location import redact
+from robust_transfer.tracking.location import as_text, redact
 from robust_transfer.tracking.offline import LOCAL_ID, create_late, stored_id
+from robust_transfer.tracking.overview import send_overview
+from robust_transfer.tracking.views import save_run_views
 
 FLUSH_SECONDS = 5.0
 HEARTBEAT_SECONDS = 30.0
@@ -35,10 +36,6 @@ _log = logging.getLogger("robust_transfer")
 def safe_key(key: str) -> str:
     """MLflow takes only short keys of a few kinds of character."""
     return re.sub(r"[^\w\-./ ]", "_", key)[:250]
-
-
-def _text(value: Any, limit: int) -> str:
-    return redact(value if isinstance(value, str) else json.dumps(value))[:limit]
 
 
 def cause_of(error: BaseException) -> str:
@@ -62,6 +59,17 @@ def artifacts_of(client: MlflowClient, run_id: str) -> ArtifactRepository:
     return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
 
 
+@contextmanager
+def optional(what: str) -> Iterator[None]:
+    """A store may refuse what only serves the UI. One that is away still raises."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.get_http_status_code() not in range(400, 429):
+            raise
+        _log.warning("The store refused %s: %s", what, cause_of(error))
+
+
 class TrackedRun:
     """Making one claims the run's folder, or raises `Busy`. `end` lets it go."""
 
@@ -76,6 +84,7 @@ class TrackedRun:
         wait: bool = True,
     ) -> None:
         self.client, self.id, self.folder, self.link = client, run_id, folder, link
+        self.name = ""
         self.store = store
         """The store's URI, without its secrets."""
         self.artifacts = folder / "artifacts"
@@ -100,11 +109,18 @@ class TrackedRun:
 
     def log_params(self, params: Mapping[str, Any]) -> None:
         """A key keeps its first value, since MLflow refuses a change."""
-        pairs = {safe_key(key): _text(value, 6000) for key, value in params.items()}
+        pairs = {safe_key(key): as_text(value, 6000) for key, value in params.items()}
         self.journal.add(params=[p for p in pairs.items() if p[0] not in self.journal.params])
 
     def set_tags(self, tags: Mapping[str, Any]) -> None:
-        self.journal.add(tags=[(safe_key(key), _text(value, 5000)) for key, value in tags.items()])
+        self.journal.add(
+            tags=[(safe_key(key), as_text(value, 5000)) for key, value in tags.items()]
+        )
+
+    def describe(self, description: str, dataset: Mapping[str, Any] | None = None) -> None:
+        """For the UI. A `dataset` has a `name`, a `digest`, its `settings` and a `profile`."""
+        markdown = re.sub(r"[\\`*\[\]<>]|\b_|_\b", r"\\\g<0>", redact(description))
+        self.journal.add(overview={"description": markdown, "dataset": dataset})
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
         """Queue the finite values: MLflow would store infinity as a number that looks real.
@@ -132,6 +148,8 @@ class TrackedRun:
                 run_id = self._send()
                 self._name_offline_runs()
                 artifacts_of(self.client, run_id).log_artifacts(str(self.artifacts))
+                with optional(f"the views of run {run_id}"):
+                    save_run_views(self.client, run_id)
                 self.client.set_terminated(run_id, status)
             settled = True
         except Exception as error:
@@ -179,6 +197,11 @@ class TrackedRun:
                     for row in (row for row in rows if not self._offer(**{name: [row]})):
                         _log.warning("The store refused the key %r of run %s.", row[0], self.id)
             self.journal.add(sent={name: len(rows) for name, rows in batch.items()})
+        if overview := self.journal.notes.get("overview"):
+            with optional(f"the description of run {self.id}"):
+                send_overview(self.client, self._stored_id, overview)
+            if self.journal.notes["overview"] is overview:
+                self.journal.add(overview=None)
         return self._stored_id
 
     def _offer(self, params: Any = (), tags: Any = (), metrics: Any = ()) -> bool:

@@ -2,12 +2,15 @@
 
 import hashlib
 import logging
+import re
 import socket
 import sqlite3
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -21,7 +24,7 @@ from robust_transfer.errors import InputError, require
 from robust_transfer.files import write_atomically
 from robust_transfer.tracking.claim import HEARTBEAT
 from robust_transfer.tracking.database import create_database, follow_move, probe
-from robust_transfer.tracking.location import Location, redact
+from robust_transfer.tracking.location import OWNER, PARENT, SOURCE, Location, redact
 from robust_transfer.tracking.offline import local_id, stored_id
 from robust_transfer.tracking.run import (
     TrackedRun,
@@ -32,12 +35,11 @@ from robust_transfer.tracking.run import (
     timestamp,
 )
 from robust_transfer.tracking.search import all_experiments, find_runs
+from robust_transfer.tracking.views import save_experiment_view, save_run_views
 
 SILENT_SECONDS = 600.0
 """A run whose folder is out of sight counts as killed after so long without a heartbeat."""
-PARENT = "mlflow.parentRunId"
-OWNER = "version.robust-transfer"
-"""The tag that marks a run as this program's. No run without it is ever changed."""
+__all__ = ["OWNER", "PARENT", "Store"]
 _VERSION = metadata.version("robust-transfer")
 _log = logging.getLogger("robust_transfer")
 
@@ -120,15 +122,29 @@ class Store:
         return self.work / f"starting-{socket.gethostname()}"
 
     def start(
-        self, experiment: str, name: str, tags: Mapping[str, str], parent: str | None = None
+        self,
+        experiment: str,
+        name: str,
+        tags: Mapping[str, str],
+        parent: str | None = None,
+        *,
+        exact: bool = False,
     ) -> TrackedRun:
-        """A nested run can start while the server is away."""
+        """A name that the experiment already has gets a number, unless it is to be `exact`.
+
+        A nested run can start while the server is away.
+        """
         name = redact(name)
+        tags = {SOURCE: Path(sys.argv[0]).name, "mlflow.source.type": "LOCAL", **tags}
         tags = {key: redact(value) for key, value in {**tags, **self._presence()}.items()}
         try:
-            nesting = {PARENT: self.get(parent).info.run_id} if parent else {}
+            nesting = {}
+            if parent and (above := self.get(parent)):
+                source = above.data.tags.get(SOURCE, tags[SOURCE])
+                nesting = {PARENT: above.info.run_id, SOURCE: source}
             with self.lock:
                 experiment_id = self._experiment(experiment)
+                name = name if exact else self._unused(experiment_id, name)
                 write_atomically(self._starting, tags["heartbeat"])
                 run = self.client.create_run(experiment_id, tags=tags | nesting, run_name=name)
                 tracked = self._tracked(run)
@@ -141,7 +157,52 @@ class Store:
             run_id, now = local_id(), int(time.time() * 1000)
             tracked = TrackedRun(self.client, run_id, self.work / run_id, store=self.shown)
             tracked.journal.add(create={"parent": parent, "name": name, "tags": tags, "time": now})
+            tracked.name = name
         return tracked.begin()
+
+    def _unused(self, experiment_id: str, name: str) -> str:
+        def latest(pattern: str) -> str:
+            pattern = re.sub(r"['\"`\\\n]", "_", pattern)  # a filter has no way to escape these
+            condition = f"attributes.run_name LIKE '{pattern}'"
+            found = self.client.search_runs([experiment_id], condition, max_results=1)
+            return str(found[0].info.run_name) if found else ""
+
+        if not latest(name):
+            return name
+        number = latest(f"{name} #%").rpartition("#")[2]
+        return f"{name} #{int(number) + 1 if number.isdecimal() else 2}"
+
+    def latest_and_first(self, experiment: str) -> list[Run]:
+        """Of the experiment's runs that are neither nested nor evaluations. Only names use them."""
+        condition = (
+            f"tags.format LIKE '%' and tags.`{PARENT}` IS NULL and tags.evaluation_of IS NULL"
+        )
+        with suppress(MlflowException):
+            if found := self.client.get_experiment_by_name(experiment):
+                search = partial(self.client.search_runs, [found.experiment_id], condition)
+                orders = ([f"attributes.start_time {way}"] for way in ("DESC", "ASC"))
+                return [run for order in orders for run in search(max_results=1, order_by=order)]
+        return []
+
+    def save_views(self) -> list[tuple[Experiment, bool]]:
+        """Give a view to each experiment that lacks one. Returns them, and whether they have it."""
+        try:
+            experiments = all_experiments(self.client)
+        except MlflowException as error:
+            raise self._unreachable(error) from None
+        found = []
+        for experiment in experiments:
+            has_view = False
+            with suppress(MlflowException):  # someone else's store may only be read
+                has_view = save_experiment_view(self.client, experiment)
+            if has_view or experiment.experiment_id != "0":
+                found.append((experiment, has_view))
+        return sorted(found, key=lambda pair: not pair[1])
+
+    def save_views_of(self, run_id: str, beside: Sequence[str] = ()) -> None:
+        """For a run that has ended, and is printed again or `beside` others."""
+        with suppress(MlflowException):
+            save_run_views(self.client, run_id, beside)
 
     def reopen(self, run_id: str) -> TrackedRun:
         """Go on writing a run. It raises `Busy` while another process has it."""
@@ -166,7 +227,9 @@ class Store:
 
     def _tracked(self, run: Run) -> TrackedRun:
         run_id, link = run.info.run_id, self.location.link(run.info.experiment_id, run.info.run_id)
-        return TrackedRun(self.client, run_id, self.folder_of(run), link, self.shown)
+        tracked = TrackedRun(self.client, run_id, self.folder_of(run), link, self.shown)
+        tracked.name = run.info.run_name or ""
+        return tracked
 
     def folder_of(self, run: Run) -> Path:
         """A run that began offline keeps the folder of its local id."""

@@ -72,5 +72,5 @@ def _print_study(result: "Study") -> None:
             )
         console.print(f"\n{curve.verdict.capitalize()}: {curve.reason}.")
     console.print(f"\nVerdict: {result.verdict}.")
-    where = how_to_see(result.link, result.store or None)
+    where = how_to_see(result.link, result.store or None, views=False)
     console.print(f"\nStudy {result.run_id}. {where}", soft_wrap=True)

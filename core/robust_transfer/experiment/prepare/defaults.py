@@ -28,7 +28,7 @@ def name_in(component: Any) -> Any:
 def without_blanks(layer: Layer) -> Layer:
     """A key that is null or empty takes its default. Empty `baselines` mean none, so they stay."""
     kept = {k: v for k, v in layer.values.items() if v not in (None, {}) or k == "baselines"}
-    return Layer(kept, layer.folders)
+    return Layer(kept, layer.folders, layer.file)
 
 
 def algorithms(registry: Registry) -> list[Entry]:

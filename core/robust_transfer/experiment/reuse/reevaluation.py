@@ -50,9 +50,10 @@ from robust_transfer.experiment.reuse.plugin_files import left_out, recorded_reg
 from robust_transfer.experiment.reuse.threshold import Decision, as_trained
 from robust_transfer.experiment.running.decision import settle
 from robust_transfer.experiment.running.lifecycle import ending, interruptible
+from robust_transfer.experiment.running.names import evaluation_name
 from robust_transfer.experiment.running.progress import showing
 from robust_transfer.experiment.running.ranks import check_device, world_of
-from robust_transfer.experiment.running.recording import publish, record_inputs, run_name
+from robust_transfer.experiment.running.recording import publish, record_inputs
 from robust_transfer.experiment.running.saving import store_plugin_files
 from robust_transfer.nn import is_affine
 from robust_transfer.nn.storage import amend_description, read_description, save_model
@@ -115,13 +116,14 @@ def reevaluate(
         links = {"evaluation_of": tags.get("evaluation_of", run_id)}
         if outside := tags.get("outside_model"):
             links["outside_model"] = outside
-        name = tracking.run_name or f"evaluation of {run_name(job, tags.get('baseline'))}"
+        name = tracking.run_name or evaluation_name(changes, stored.info.run_name)
+        exact = bool(tracking.run_name)
         for warning in job.warnings:
             _log.warning("%s", warning)
         with (
             interruptible(),
             showing(progress) as shown,
-            ending(tracked := store.start(job.config.experiment, name, links)),
+            ending(tracked := store.start(job.config.experiment, name, links, exact=exact)),
         ):
             record_inputs(tracked, job)
             copy = shutil.copytree(folder, tracked.artifacts / "model")
@@ -154,7 +156,11 @@ def reevaluate_each(
     """`reevaluate` for each distinct run, once all of them have been found."""
     store = _store(_changes(overrides))[1]
     found = dict.fromkeys(store.get(run_id).info.run_id for run_id in run_ids)
-    return [reevaluate(each, overrides, plugins=plugins, progress=progress) for each in found]
+    results = [reevaluate(each, overrides, plugins=plugins, progress=progress) for each in found]
+    ids = [result.run_id for result in results]
+    for run_id in ids if len(ids) > 1 else ():
+        store.save_views_of(run_id, beside=ids)
+    return results
 
 
 def _store(changes: Sequence[Layer]) -> tuple[TrackingConfig, "Store"]:

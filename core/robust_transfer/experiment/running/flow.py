@@ -15,14 +15,15 @@ from robust_transfer.experiment.prepare.streamed import after_reading
 from robust_transfer.experiment.results.measure import compare_with_baselines, worth_repeating
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.running.lifecycle import end_after, ending
+from robust_transfer.experiment.running.names import name_in_experiment
 from robust_transfer.experiment.running.progress import Progress
 from robust_transfer.experiment.running.ranks import world_of
-from robust_transfer.experiment.running.recording import publish, record_inputs, run_name
+from robust_transfer.experiment.running.recording import publish, record_inputs
 from robust_transfer.experiment.running.rehearsal import require_storable
 from robust_transfer.experiment.running.saved_job import read_measured, write_measured, write_order
 from robust_transfer.experiment.running.training import train_and_measure
 from robust_transfer.reports import store_page
-from robust_transfer.tracking.location import command_for, redact
+from robust_transfer.tracking.location import SOURCE, command_for, redact
 from robust_transfer.training.callbacks.users import check_callbacks, copies_of
 from robust_transfer.training.distributed import World
 
@@ -48,6 +49,8 @@ class Request:
     callbacks: Sequence["Callback"] = ()
     begun: Path | None = None
     """A folder that gets a file named after each run, for a launcher that outlives rank 0."""
+    name: str | None = None
+    """A baseline's, made from its parent's."""
 
 
 def run_on(
@@ -77,6 +80,7 @@ def run_on(
             earlier, status = nested.get(name, (None, None))
             parent = tracked.id if tracked else None
             theirs = Request(parent, name, earlier, {}, cache, for_baselines[name], request.begun)
+            theirs = replace(theirs, name=tracked and f"{name} of {tracked.name}")
             try:
                 done[name] = _baseline(world, other, store, progress, theirs, status == "FINISHED")
             except (PluginError, OSError):  # a full disk or a lost rank: resuming can cure those
@@ -124,8 +128,11 @@ def _tracked(
             run = store.reopen(request.earlier)
         else:
             tags = {**request.tags, **({"baseline": request.label} if request.label else {})}
-            name = run_name(job, request.label)
-            run = store.start(job.config.experiment, name, tags, request.parent)
+            tags |= {SOURCE: str(job.layer.file)} if job.layer.file else {}
+            given = request.name or job.config.tracking.run_name
+            name = given or name_in_experiment(job, store)
+            exact = bool(given and not request.parent)
+            run = store.start(job.config.experiment, name, tags, request.parent, exact=exact)
     with world.peers.watch.guarding(partial(end_after, run)) if world.peers else ending(run):
         if request.begun:
             (request.begun / run.id).touch()

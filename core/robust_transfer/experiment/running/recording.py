@@ -1,15 +1,18 @@
 """What a run writes to the store about itself: its inputs, and then its result."""
 
 import json
+import math
 import shutil
+import time
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from robust_transfer.config.convert import Converter, dump, to_yaml
 from robust_transfer.config.layers import walk
-from robust_transfer.contracts import Described, HasEps, Threat
-from robust_transfer.experiment.prepare.checks import every_task, trainings_of
+from robust_transfer.contracts import Described, Threat
+from robust_transfer.experiment.prepare.checks import every_task
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.prepare.provenance import (
     FORMAT,
@@ -21,6 +24,7 @@ from robust_transfer.experiment.prepare.provenance import (
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.files import write_atomically
 from robust_transfer.registry import Registry
+from robust_transfer.tracking.headline import headline
 
 if TYPE_CHECKING:
     from robust_transfer.tracking.run import TrackedRun
@@ -32,27 +36,6 @@ def describe_threat(threat: Threat, registry: Registry) -> str:
         if isinstance(threat, Described)
         else f"the threat {registry.name_of(threat)}"
     )
-
-
-def run_name(job: Job, label: str | None = None) -> str:
-    """MLflow's table shows no settings by default, so the name carries the main ones."""
-    config, name_of = job.config, job.registry.name_of
-    if config.tracking.run_name:
-        return f"{label} of {config.tracking.run_name}" if label else config.tracking.run_name
-    eps = config.threat.eps if isinstance(config.threat, HasEps) else None
-    threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
-    objectives = {str(stage.objective) for stage in trainings_of(config.algorithm)}
-    traits = [
-        job.setup.objective_traits(stage.objective) for stage in trainings_of(config.algorithm)
-    ]
-    plain_attack = any(each.plain_loss == "attacked" for each in traits)
-    training = (
-        objectives.pop() if len(objectives) == 1 and not plain_attack else name_of(config.attack)
-    )
-    attacks = "+".join(map(name_of, config.evaluation.attacks))
-    parts = [name_of(config.representation), training, threat, f"seed={config.seed}"]
-    parts += [f"attacks={attacks or 'none'}"] * (attacks != "auto")
-    return " ".join((label or name_of(config.algorithm), *parts))
 
 
 def record_inputs(run: "TrackedRun", job: Job) -> None:
@@ -87,7 +70,24 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
             run.set_tags({f"plugin.{owner.name}": f"sha256:{owner.version}"})
             (run.artifacts / "plugins").mkdir(exist_ok=True)
             shutil.copy(owner.path, run.artifacts / "plugins")
+    _describe(run, job, config["data"], data["data"] if read else None)
     run.flush()
+
+
+def _describe(run: "TrackedRun", job: Job, data: Mapping[str, Any], digest: str | None) -> None:
+    tasks, method = job.tasks, job.registry.name_of(job.config.algorithm)
+    origin = PurePath(str(data.get("path") or data["name"])).name
+    name = tasks.train.name if origin in tasks.train.name else f"{origin}: {tasks.train.name}"
+    sizes = {"labels": len(tasks.train), "test rows": len(tasks.test)}
+    sizes["source tasks"] = len(tasks.sources)
+    counts = ", ".join(
+        f"{count:,} {noun[: -1 if count == 1 else None]}" for noun, count in sizes.items()
+    )
+    threat = describe_threat(job.config.threat, job.registry)
+    dataset = {"name": name, "digest": digest, "settings": as_params(data), "profile": sizes}
+    run.describe(
+        f"{method} on {name}, with {counts}. Threat: {threat}.", dataset if digest else None
+    )
 
 
 def publish(tracked: "TrackedRun", result: Result, bound_step: int = 0) -> None:
@@ -95,7 +95,14 @@ def publish(tracked: "TrackedRun", result: Result, bound_step: int = 0) -> None:
     bounds = {key: value for key, value in result.metrics.items() if key.startswith("bound/")}
     tracked.log_metrics(bounds, bound_step)
     tracked.log_metrics({k: value for k, value in result.metrics.items() if k not in bounds})
+    tracked.log_metrics(headline({k: v for k, v in result.metrics.items() if math.isfinite(v)}))
     _record_evaluation(tracked, result.details)
+    if (tracked.artifacts / "model" / "MLmodel").exists():
+        created = time.strftime("%Y-%m-%d %H:%M:%S.000000", time.gmtime())
+        model = {"artifact_path": "model", "utc_time_created": created, "run_id": tracked.id}
+        tracked.set_tags(
+            {"mlflow.log-model.history": [model | {"flavors": {"python_function": {}}}]}
+        )
     if result.warnings:
         tracked.set_tags({"warnings": "\n".join(result.warnings)})
 

@@ -119,6 +119,7 @@ def _look_up(run_id: str, uri: str | None) -> dict[str, Any]:
     require("sweep" not in tags, f"The run {run_id} is a sweep: give its command again.")
     if stored.info.status == "FINISHED":
         result = stored_result(store, run_id)
+        store.save_views_of(stored.info.run_id)
         return {"result": asdict(replace(result, details={**result.details, "store": store.shown}))}
     require(
         (folder / ORDER).is_file(),

@@ -66,11 +66,12 @@ def nested_runs(
         if placement.slurm and store.location.database:
             _log.warning("SQLite is unsafe on a network file system. Use a tracking server.")
         with store.lock:
-            found = store.tagged({"sweep": identity})
+            tags, exact = {"sweep": identity}, bool(grid.run_name)
+            found = store.tagged(tags)
             parent = (
                 store.reopen(found[0].info.run_id)
                 if found
-                else store.start(grid.experiment, grid.run_name or name, {"sweep": identity})
+                else store.start(grid.experiment, grid.run_name or name, tags, exact=exact)
             )
         try:
             with ending(parent):

@@ -71,6 +71,7 @@ def sweep(
     with nested_runs(grid, name, identity, placement, progress=progress) as (parent, outcomes):
         rows = list(map(_row, outcomes))
         result = Sweep(parent.id, parent.link, rows, summarize(outcomes), parent.store)
+        parent.describe(f"A sweep of {len(outcomes)} runs over {', '.join(axes)}.")
         parent.set_tags({f"sweep.{key}": ",".join(values) for key, values in axes.items()})
         for group in result.summary:
             label = " ".join(f"{k} {v}" for k, v in group.settings.items()).replace("/", " over ")
