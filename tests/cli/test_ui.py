@@ -11,19 +11,24 @@ import urllib.request
 import pytest
 
 import robust_transfer
+from robust_transfer.tracking.location import how_to_see
 from small import small
 
-# Metrics are two grids, of names and of values, that draw only the rows scrolled into view.
-_METRIC = """key => {
-    const [names, values] = [...document.querySelectorAll(".ReactVirtualized__Grid")].slice(-2);
-    const cells = grid => [...grid.firstElementChild.children];
-    const name = cells(names).find(cell => cell.textContent.trim() === key);
-    const row = name ? cells(values).filter(cell => cell.offsetTop === name.offsetTop) : [];
-    if (row.length) return row.map(cell => cell.textContent);
-    const before = values.scrollTop;
-    values.scrollTop += 200;
-    if (values.scrollTop === before) values.scrollTop = 0;
+_PLOT = """title => {
+    const card = [...document.querySelectorAll("[data-testid=experiment-view-compare-runs-card]")]
+        .find(card => card.querySelector("h4")?.textContent.startsWith(title));
+    const plot = card?.querySelector(".js-plotly-plot");
+    if (plot?.data?.length > 1 && plot.data.every(trace => trace.x.length && trace.y.length))
+        return {x: plot.data.map(t => t.x.at(-1)), y: plot.data.map(t => t.y.at(-1)),
+                axis: plot.layout.yaxis.type};
 }"""
+_COLUMNS = {
+    "clean error": "target/test/clean_error",
+    "attacked error": "target/test/attacked_error",
+    "certified error": "target/test/certified_error",
+    "lower": "guarantee/robust_error_lower",
+    "upper": "guarantee/robust_error_upper",
+}
 
 
 def _free_port():
@@ -52,44 +57,49 @@ def _read_the_report(page, link, result, folder):
     page.screenshot(path=folder / "report.png")
 
 
-def _compare_in_mlflow(page, link, results, folder):
+def _read_the_table(page, link, best_first, folder):
+    """On a first visit, when MLflow's assistant takes a quarter of the window."""
+    from playwright.sync_api import expect
+
     page.goto(link)
-    for attack in results:
-        row = page.get_by_role("row").filter(has_text=f"mtrl linear {attack}").first
-        row.locator(".ag-selection-checkbox input").click(force=True)
-    page.screenshot(path=folder / "runs.png")
-    page.get_by_test_id("runs-compare-button").click()
-    page.get_by_text("Comparing 2 Runs").first.wait_for()
+    for place, result in enumerate(best_first):
+        for name, key in _COLUMNS.items():
+            cell = page.locator(f"[row-index='{place}'] [col-id='metrics.`{name}`']")
+            expect(cell).to_be_in_viewport(ratio=0.9, timeout=120_000)
+            assert float(cell.inner_text()) == pytest.approx(result.metrics[key], abs=1e-3)
+    assert page.locator("[row-index='1'] a").first.inner_text().startswith("eps=0.3 ")
+    page.screenshot(path=folder / "table.png")
 
-    def values(key):
-        row = page.locator("tr").filter(has=page.locator("th").get_by_text(key, exact=True)).first
-        row.wait_for(state="attached")
-        return [text.strip() for text in row.locator("th, td").all_text_contents()[1:]]
 
-    assert set(values("attack.name")) == set(results)
-    assert set(values("Run ID:")) == {result.run_id for result in results.values()}
-    key = "target/test/attacked_loss"
-    actual = [results[attack].metrics[key] for attack in values("attack.name")]
-    page.screenshot(path=folder / "comparison.png")
-    shown = page.wait_for_function(_METRIC, arg=key, polling=250).json_value()
-    assert list(map(float, shown)) == pytest.approx(actual, abs=1e-3)
+def _read_the_charts(page, link, result, folder):
+    def plot(title):
+        return page.wait_for_function(_PLOT, arg=title, polling=500).json_value()
+
+    page.goto(link)
+    errors = [result.metrics[key] for key in _COLUMNS.values()][:3]
+    assert plot("clean error")["x"] == pytest.approx(errors, abs=1e-3)
+    bound = plot("bound/holdout/")
+    sides = [result.metrics[f"bound/holdout/{side}"] for side in ("theoretical", "empirical")]
+    assert bound["axis"] == "log" and bound["y"] == pytest.approx(sides)
+    page.screenshot(path=folder / "charts.png")
 
 
 @pytest.mark.slow
-def test_two_runs_are_found_compared_and_read(page, tmp_path):
-    results = {
-        attack: robust_transfer.run(small(attack=attack, experiment="duel"))
-        for attack in ("pgd", "fgsm")
-    }
+def test_every_printed_link_opens_on_the_figures_with_no_click(page, tmp_path):
+    best, worst = (
+        robust_transfer.run(small(threat={"eps": eps}, experiment="duel")) for eps in (0.02, 0.3)
+    )
     port = _free_port()
+    printed = how_to_see(best.details["link"], None).replace(":5000/", f":{port}/")
+    _, charts, report = (line.split()[-1] for line in printed.splitlines()[1:])
     command = [sys.executable, "-m", "robust_transfer", "ui", "--port", str(port)]
     page.context.route("**/assistant/**", lambda route: route.abort())
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as ui:
         try:
-            link = next(line for line in ui.stdout if "duel" in line).split()[-1]
+            table = next(line for line in ui.stdout if "duel" in line).split()[-1]
             _wait_for(f"http://127.0.0.1:{port}/health", ui)
-            _compare_in_mlflow(page, link, results, tmp_path)
-            printed = results["pgd"].details["link"].replace(":5000/", f":{port}/")
-            _read_the_report(page, printed, results["pgd"], tmp_path)
+            _read_the_table(page, table, [best, worst], tmp_path)
+            _read_the_charts(page, charts, best, tmp_path)
+            _read_the_report(page, report, best, tmp_path)
         finally:
             os.killpg(ui.pid, signal.SIGKILL)
