@@ -58,11 +58,12 @@ def evaluate_config(
     from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
 
     tracking, links = job.config.tracking, {"outside_model": job.library.models[0].name}
-    store, name = Store(tracking.uri), f"evaluation of {links['outside_model']}"
+    store, exact = Store(tracking.uri), bool(tracking.run_name)
+    name = tracking.run_name or f"{links['outside_model']} evaluation"
     with (
         interruptible(),
         showing(progress) as shown,
-        ending(tracked := store.start(job.config.experiment, tracking.run_name or name, links)),
+        ending(tracked := store.start(job.config.experiment, name, links, exact=exact)),
     ):
         record_inputs(tracked, job)
         for note in job.tasks.notes:

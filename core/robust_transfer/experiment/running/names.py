@@ -18,8 +18,8 @@ _UNNAMED = ("experiment", "tracking", "baselines")
 _MOST_SETTINGS, _LONGEST_VALUE = 3, 40
 
 
-def run_name(job: Job, label: str | None = None) -> str:
-    """The main settings, for a run that has no other to differ from."""
+def _main_settings(job: Job) -> str:
+    """The name of a run that has no other to differ from."""
     config, name_of = job.config, job.registry.name_of
     eps = config.threat.eps if isinstance(config.threat, HasEps) else None
     threat = name_of(config.threat) + (f"={eps:.3g}" if isinstance(eps, float) else "")
@@ -33,7 +33,7 @@ def run_name(job: Job, label: str | None = None) -> str:
     attacks = "+".join(map(name_of, config.evaluation.attacks))
     parts = [name_of(config.representation), training, threat, f"seed={config.seed}"]
     parts += [f"attacks={attacks or 'none'}"] * (attacks != "auto")
-    return " ".join((label or name_of(config.algorithm), *parts))
+    return " ".join((name_of(config.algorithm), *parts))
 
 
 def name_in_experiment(job: Job, store: "Store") -> str:
@@ -45,7 +45,7 @@ def name_in_experiment(job: Job, store: "Store") -> str:
         asked = [key for key in differing if key in given or key.removesuffix(".name") in given]
         keys += asked or differing
     if not keys:
-        return run_name(job)
+        return _main_settings(job)
     method = job.registry.name_of(job.config.algorithm)
     settings = {k: given.get(k, own[k]) for k in keys if k != "algorithm.name"}
     words = [*_words(settings), method]
