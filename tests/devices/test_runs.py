@@ -71,6 +71,17 @@ CASES = [
         evaluation={"certifiers": ["interval"]},
     ),
     case(
+        {"name": "mtrl", "source": STEPS, "target": {**STEPS, "lam": 0.01}},
+        "mtrl_lipschitz_rate mtrl_theorem_6",
+        label="rival head",
+        on_table=table(lambda score: score > 0),
+        representation=MLP,
+        bounds=[
+            {"name": "mtrl_lipschitz_rate", "diversity": 1, "diversity_slack": 0},
+            "mtrl_theorem_6",
+        ],
+    ),
+    case(
         {"name": "arerm", "lam": 1.0},
         "htl_theorem_a1 rerm_stability average_stability htl_theorem_3_1 htl_theorem_a5 "
         "htl_lemma_a3 htl_theorem_2_1",

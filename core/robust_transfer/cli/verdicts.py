@@ -15,7 +15,7 @@ _DOUBTS = {
     "as_published": "proof not confirmed",
     "refuted": "has a counterexample",
 }
-_ERRS = {"down": " (tends to be too low)", "up": " (tends to be too high)"}
+_ERRS = {"down": " (may be too low)", "up": " (may be too high)"}
 
 
 def print_bounds(console: Console, bounds: Sequence[Record]) -> None:
