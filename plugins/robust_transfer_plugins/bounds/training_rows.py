@@ -43,7 +43,7 @@ def guarantee(
     return BoundValue(
         quantity="robust error",
         theoretical=None if value is None else float(value),
-        empirical=measured and measured.value,
+        empirical=None if measured is None else measured.value,
         measurement=measured,
         validity="proved",
         mode="high_probability",
