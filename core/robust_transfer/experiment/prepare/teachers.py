@@ -18,7 +18,8 @@ from robust_transfer.randomness import isolated, stream
 from robust_transfer.registry import Registry
 
 _ROWS, _ATTACKED_ROWS, _STEPS = 8, 4, (1.0, 0.5, 0.5)
-_FRAGILE = 0.75
+_FRAGILE = 0.5
+"""Public robust networks stay under 0.35, and ordinary pretrained ones reach 0.8."""
 
 
 def builds_on_auxiliary(algorithm: object, representation: object) -> bool:
