@@ -120,6 +120,8 @@ def test_a_subject_with_a_test_row_stays_out_without_being_declared():
     )
     held_out = torch.cat([tasks.positions["test"], tasks.positions["validation"]]).numpy()
     assert rows(tasks.unlabelled) == rows(np.delete(MORE, held_out, axis=0))
+    nameless = table(FRAME.assign(patient_id=range(120)), unlabelled=OTHERS.assign(a=1000))
+    assert all(text in str(nameless.warnings) for text in ("no column 'patient_id'", "far outside"))
 
 
 @pytest.mark.parametrize("load", ["arrays", "table"])

@@ -189,8 +189,12 @@ class Table(Dialect, Labelled):
         if (source := self.unlabelled_source) is not None:
             encoding = tasks.described_inputs.encoding
             parts.append(table_unlabelled.second_file(source, encoding, self.missing, warnings))
-            if self.group_column and self.group_column not in parts[-1].table.pages[0]:
-                caveats = (*caveats, UNKNOWN_GROUPS)
+            for name in (name for name in held_out if name not in parts[-1].table.pages[0]):
+                caveats += (UNKNOWN_GROUPS,) if self.group_column else ()
+                warnings.append(
+                    f"The unlabelled rows have no column {name!r}, so nothing shows whether they "
+                    "come from the test rows' subjects."
+                )
         x = []
         for part in parts:
             rows, task = part.rows, (self.task_column, self.target_task)

@@ -31,7 +31,7 @@ def second_file(
 
     def report(doubt: Doubt) -> None:
         # A few labelled rows show little of a column's range. Other units affect most rows.
-        if doubt.kind != "imputed" and 2 * len(doubt.rows) > len(table):
+        if len(doubt.rows) > {"far": 0.5, "unknown": 0.05}.get(doubt.kind, 1) * len(table):
             table.warnings.append(doubt.message)
 
     features = table_new_rows.read_features(table, encoding, report, "data.unlabelled")
