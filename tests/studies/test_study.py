@@ -126,7 +126,7 @@ def test_a_study_of_a_metric_nests_its_runs_and_does_none_twice(config, store):
     result = study(config, changes)
     opened = Store(store.partition("=")[2])
     runs = opened.tagged({PARENT: result.run_id})
-    found = {run.info.run_name: run.data.metrics for run in runs}
+    found = {run.info.run_name.partition(" #")[0]: run.data.metrics for run in runs}
     assert len(runs) == 9
     for point in result.series[0].points:
         own = [found[f"data.train_size={point.value} seed={seed}"] for seed in range(3)]

@@ -88,7 +88,7 @@ def to_latex(comparison: Comparison) -> str:
         return text.replace("±", r"$\pm$").replace(wording.ABSENT, "--")
 
     def name(text: str) -> str:
-        pieces = re.findall(r".{1,11}?[.=/_,]|.{1,12}", text) if wide else [text]
+        pieces = re.findall(r".{0,11}?[.=/_, ]|.{1,12}", text) if wide else [text]
         escaped = r"\hspace{0pt}".join(piece.translate(_LATEX) for piece in pieces)
         return "--" if text == wording.ABSENT else escaped
 
