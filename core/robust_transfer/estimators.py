@@ -21,6 +21,7 @@ from robust_transfer.adapter import private_copy
 from robust_transfer.auxiliary.overlap import SeenRows
 from robust_transfer.contracts import Task
 from robust_transfer.errors import require
+from robust_transfer.experiment.reuse.conformal import Calibration
 from robust_transfer.experiment.running.untracked import train_untracked
 
 Array = NDArray[Any]
@@ -122,7 +123,7 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
             "from, which would make its conformal predictions too narrow. Calibrate on rows that "
             "were kept out of fit. If these were, and repeat by chance, pass allow_repeats=True.",
         )
-        self.predictor_ = predictor.calibrated(x, labels)
+        self.predictor_ = replace(predictor, calibration=Calibration(predictor.scores(x, labels)))
         return self
 
     def notes(self, X: Any) -> Array:

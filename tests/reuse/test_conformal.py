@@ -3,23 +3,27 @@
 import csv
 import io
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 import robust_transfer
 from clinic import EPS, linear_config, visits
 from robust_transfer import InputError, RobustTransferClassifier, RobustTransferRegressor
 from robust_transfer.evaluation import assess
-from robust_transfer.experiment.results.findings import held_out_plan, write_held_out
+from robust_transfer.experiment.prepare import prepare
+from robust_transfer.experiment.results.calibration import store_calibration
+from robust_transfer.experiment.results.findings import held_out_plan
 from robust_transfer.experiment.reuse.conformal import Calibration
 from robust_transfer.experiment.reuse.predictor import Predictor
 from robust_transfer.experiment.running.saving import store_model
 from robust_transfer.nn.affine import linear_layer
-from small import command, learn
+from small import command, learn, small
 
 LINF = {"name": "linf", "eps": 0.3}
 WEIGHTS = {
@@ -43,7 +47,7 @@ def test_coverage_under_the_worst_change_is_exactly_that_of_the_rank(kind):
         "multiclass": (noisy.argmax(1), ["a", "b", "c"]),
     }[kind]
     predictor = Predictor(model, {"classes": classes, "threat": LINF, "plugin_files": []})
-    scores = predictor.calibrated(x[:18_000], y[:18_000]).calibration.scores.view(-1, 9)
+    scores = predictor.scores(x[:18_000], y[:18_000]).view(-1, 9)
     covered = []
     for own, row, label in zip(scores, x[18_000:], y[18_000:], strict=True):
         outputs = model(row + CORNERS)  # a linear model's worst case lies at a corner
@@ -74,12 +78,12 @@ def stored(*overrides):
     """A model's folder as a run leaves it, and the run's test rows."""
     learner, model = learn(linear_config(visits()), *overrides)
     store_model(Path("model"), job := learner.job, model)
-    write_held_out(Path(), job, assess(model, job.tasks.test, held_out_plan(job)))
+    store_calibration(Path("model"), job, model, assess(model, job.tasks.test, held_out_plan(job)))
     return job.tasks.test
 
 
 @pytest.mark.parametrize("regression", [False, True])
-def test_a_run_is_calibrated_on_its_test_rows_worst_cases(regression, no_pictures, capsys):
+def test_a_run_is_calibrated_on_its_test_rows_worst_cases(regression, capsys):
     changes = ["data={label_column: age, kind: regression}", "evaluation.tolerance=5"]
     test = stored(*changes * regression, "threat.fixed=[]")
     model, x = robust_transfer.load("model").requires_grad_(False), test.x
@@ -104,11 +108,26 @@ def test_a_run_is_calibrated_on_its_test_rows_worst_cases(regression, no_picture
     assert code == 2 and "needs at least 999" in err
 
 
-def test_a_model_without_calibration_says_why(no_pictures):
+def test_a_model_without_calibration_says_why():
     x = stored().x
     stored("evaluation.certifiers=[]")  # the earlier scores must not stay
     with pytest.raises(InputError, match="a certifier that applies"):
         robust_transfer.predict("model", x, coverage=0.9)
+
+
+def test_tight_calibration_lowers_a_networks_scores_but_not_below_an_attacks():
+    job, scores = prepare(small(threat={"eps": 0.2}, data={"test_size": 20})), []
+    torch.manual_seed(0)
+    layers = (nn.Linear(6, 12), nn.ReLU(), nn.Linear(12, 12), nn.ReLU(), nn.Linear(12, 1))
+    model, test = nn.Sequential(*layers).requires_grad_(False), job.tasks.test
+    report = assess(model, test, held_out_plan(job))
+    for tight in (False, True):
+        evaluation = replace(job.config.evaluation, tight_calibration=tight)
+        asked = replace(job, config=replace(job.config, evaluation=evaluation))
+        store_calibration(Path(), asked, model, report)
+        scores.append(Calibration.read(Path()).scores)
+    attacked = ((1 - 2 * test.y) * model(report.adversarial)[:, 0]).sort().values
+    assert (attacked <= scores[1]).all() and scores[1][-1] < scores[0][-1]
 
 
 def test_a_calibration_stored_in_format_1_still_loads():

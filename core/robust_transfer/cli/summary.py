@@ -32,11 +32,12 @@ def print_result(result: Result) -> None:
         console.print(f"The model is {outside}, which was trained elsewhere.\n")
     if decision := details.get("decision"):
         console.print(_decision(decision) + "\n")
-    if details["test_rows"] and (votes := details.get("smoothing")):
+    if votes := details.get("smoothing"):
+        count = f", as on {votes['abstained']:,} test rows," if details["test_rows"] else ""
         console.print(
-            f"The model is smoothed: it predicts by a vote under noise. It abstained on "
-            f"{votes['abstained']:,} test rows, which count as errors. Each certificate is false "
-            f"with a chance of at most {votes['false_proof']:g}, which the bracket allows for.\n"
+            f"The model is smoothed: it predicts by a vote under noise. Abstaining{count} counts "
+            f"as an error. Each certificate is false with a chance of at most "
+            f"{votes['false_proof']:g}, which any bracket allows for.\n"
         )
     split, kind = ("test", "Test") if details["test_rows"] else ("cv", "Cross-validated")
     if f"target/{split}/clean_error" in result.metrics:

@@ -29,6 +29,8 @@ class EvaluationConfig:
     """Measure task diversity by refitting every head on this many damaged representations."""
     best_in_class: bool = False
     """On real data, measure excess risk by adapting again on more rows, not by a new head."""
+    tight_calibration: bool = False
+    """Bound the uncertified test rows again, as tightly as possible, for smaller conformal sets."""
 
     def __post_init__(self) -> None:
         require(0 < self.delta < 1, f"delta must lie between 0 and 1, not {self.delta}.")

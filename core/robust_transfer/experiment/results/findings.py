@@ -14,6 +14,7 @@ from robust_transfer.contracts import NeedsHeldOutTasks, Scoring, Task
 from robust_transfer.evaluation import Plan, Report
 from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.results.attack_ranking import rank_attacks
+from robust_transfer.experiment.results.calibration import store_calibration
 from robust_transfer.experiment.results.constant import constant_metrics
 from robust_transfer.experiment.results.cross_validation import cross_validate
 from robust_transfer.experiment.results.measure import (
@@ -27,7 +28,6 @@ from robust_transfer.experiment.results.pictures import draw_examples
 from robust_transfer.experiment.results.rare_classes import rare_class_metrics
 from robust_transfer.experiment.results.result import Result
 from robust_transfer.experiment.results.theory import final_bounds
-from robust_transfer.experiment.reuse.conformal import store_calibration
 from robust_transfer.experiment.reuse.description import smoothing_of
 from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.experiment.running.recording import describe_threat
@@ -57,6 +57,7 @@ def findings(
     if tasks.test:
         metrics |= held_out_metrics(job, report, model)
         write_held_out(artifacts, job, report)
+        store_calibration(artifacts / "model", job, model, report)
     else:
         estimates, doubts = cross_validate(learner)
         metrics |= estimates
@@ -123,7 +124,6 @@ def write_held_out(artifacts: Path, job: Job, report: Report) -> None:
     draw_examples(artifacts / "examples.png", job.tasks.test, report, threat)
     write_outcomes(artifacts / "rows.csv", job.tasks, report)
     write_split(artifacts / "split.csv", job.tasks)
-    store_calibration(artifacts / "model", job.tasks, report, job.config.evaluation.tolerance)
 
 
 def held_out_metrics(job: Job, report: Report, model: nn.Module) -> dict[str, float]:

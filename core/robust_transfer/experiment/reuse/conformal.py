@@ -19,13 +19,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from robust_transfer.contracts import Scoring, Tasks
+from robust_transfer.contracts import Scoring
 from robust_transfer.errors import InputError, require, require_format
-from robust_transfer.evaluation import Report
 
 FORMAT = 1
 FILE = "calibration.safetensors"
-_SHOTS = "The test rows are what `shots` left of each class, so it holds at their mix of classes."
 _log = logging.getLogger("robust_transfer")
 
 
@@ -103,15 +101,6 @@ class Tightest(Scoring):
 
     def wrong(self, margin: Tensor) -> Tensor:
         return torch.zeros_like(margin, dtype=torch.bool)
-
-
-def store_calibration(folder: Path, tasks: Tasks, report: Report, tolerance: float | None) -> None:
-    """Keep the test rows' scores with a run's model, in place of any earlier evaluation's."""
-    (folder / FILE).unlink(missing_ok=True)
-    if report.certified_margins is not None and folder.is_dir():
-        caveats = (*tasks.caveats, *[_SHOTS] * (tasks.sampling == "shots"))
-        scores = (tolerance or 0.0) - report.certified_margins.double()
-        Calibration(scores, tasks.doubtful_share, caveats).save(folder)
 
 
 def why_not_calibrated(description: Mapping[str, Any]) -> str:

@@ -227,8 +227,8 @@ class Predictor:
 
         return certified_radii(self.threat, len(x), certified).numpy()
 
-    def calibrated(self, x: Tensor, y: Tensor) -> Self:
-        """A copy with the scores of these rows, which must have played no part in training.
+    def scores(self, x: Tensor, y: Tensor) -> Tensor:
+        """The rows' conformal scores, as tight as the certifiers can make them.
 
         `y` holds a regression's labels, or class indices with -1 for a class that the model lacks.
         """
@@ -239,8 +239,7 @@ class Predictor:
         if proofs is None:
             raise InputError("Calibration needs a certifier that applies to the model.")
         scores = -scoring.worst_margin(proofs.safe)
-        scores = scores.where(y >= 0, torch.inf) if self.classes else scores
-        return replace(self, calibration=Calibration(scores))
+        return scores.where(y >= 0, torch.inf) if self.classes else scores
 
     def conformal(self, outputs: Array, coverage: float) -> Array:
         """Sets as (rows, classes) booleans, or a regression's intervals as (rows, 2)."""

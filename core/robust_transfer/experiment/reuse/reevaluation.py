@@ -32,6 +32,7 @@ from robust_transfer.experiment.prepare.threats import (
     with_rounding_doubts,
 )
 from robust_transfer.experiment.results.attack_ranking import rank_attacks
+from robust_transfer.experiment.results.calibration import store_calibration
 from robust_transfer.experiment.results.findings import (
     held_out_details,
     held_out_metrics,
@@ -64,7 +65,15 @@ from robust_transfer.reports.records import RunRecord, select
 if TYPE_CHECKING:
     from robust_transfer.tracking.store import Store
 
-_EVALUATION_KEYS = ("attacks", "certifiers", "delta", "tolerance", "curve", "batch_size")
+_EVALUATION_KEYS = (
+    "attacks",
+    "certifiers",
+    "delta",
+    "tolerance",
+    "curve",
+    "batch_size",
+    "tight_calibration",
+)
 _CHANGEABLE = (
     "threat",
     "decision",
@@ -306,6 +315,7 @@ def measure(
         fitted = assess(model, tasks.train, plan_of(job))
         metrics = split_metrics("train", fitted, tasks.train, model) | metrics
     write_held_out(artifacts, job, report)
+    store_calibration(artifacts / "model", job, model, report)
     metrics["time/evaluation"] = time.perf_counter() - start
     warnings = [*job.warnings, *report.warnings, *compare_with_baselines(job, metrics, {})[1]]
     details = held_out_details(job, report)
