@@ -1,4 +1,4 @@
-"""The quickstart over five seeds, as a user runs it: errors, seconds and peak memory.
+"""The quickstart over ten seeds, as a user runs it: errors, seconds and peak memory.
 
 Its settings were chosen on seeds from 100 up.
 """
@@ -23,7 +23,7 @@ def timed(arguments: list[str], folder: str) -> tuple[str, float]:
 
 def main() -> None:
     results, seconds = [], []
-    for seed in range(5):
+    for seed in range(10):
         with tempfile.TemporaryDirectory() as folder:
             output, taken = timed(["run", "quickstart", f"seed={seed}", "--json"], folder)
         results.append(json.loads(output))

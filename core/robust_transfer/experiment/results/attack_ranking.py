@@ -33,7 +33,7 @@ def rank_attacks(
     known = [rows[key] for rows in earlier if (key := f"attacked_{measure}") in rows]
     best = float(np.max([*damage, *known], axis=0).mean())
     certified = getattr(report, f"certified_{measure}")
-    ranking = []
+    ranking: list[dict[str, Any]] = []
     for index, standing in enumerate(report.standings):
         value = float(damage[index].mean())
         others = np.max([clean, *np.delete(damage, index, axis=0)], axis=0)

@@ -26,9 +26,10 @@ def prior_root(heads: Sequence[Tensor]) -> Tensor:
     """
     # A shift common to all of a task's classes changes nothing. Every task counts the same.
     centred = [head - head.mean(dim=0) if len(head) > 1 else head for head in heads]
-    units = [nn.functional.normalize(head.double(), dim=(0, 1)) for head in centred]
+    units = [head.double() / head.norm().clamp_min(1e-12) for head in centred]
     identity = units[0].new_tensor(_IDENTITY_SHARES)[:, None]
-    costs, volumes, folds = identity.new_zeros(len(identity)), 0, min(_FOLDS, len(units))
+    costs, volumes = identity.new_zeros(2, len(identity))
+    folds = min(_FOLDS, len(units))
     for fold in range(folds):
         values, vectors = _spectrum([u for task, u in enumerate(units) if task % folds != fold])
         variances = identity + (1 - identity) * values
