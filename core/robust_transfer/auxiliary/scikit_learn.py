@@ -77,14 +77,14 @@ class Answers(nn.Module):
         pipeline = self.pipeline
         predicted = np.asarray(pipeline.call("predict", rows)).reshape(len(rows), -1)
         if pipeline.classes is None:
-            return predicted.astype(np.float64)
+            return np.asarray(predicted, dtype=np.float64)
         chosen = predicted == np.asarray(pipeline.classes)
         has_shares = hasattr(pipeline.estimator, "predict_proba")
         scores = np.log(
             np.asarray(pipeline.call("predict_proba", rows) if has_shares else chosen) + 1e-4
         )
         # The predicted class comes first, also where the estimator has a threshold of its own.
-        return np.where(chosen, scores.max(axis=1, keepdims=True) + 1e-4, scores)
+        return np.asarray(np.where(chosen, scores.max(axis=1, keepdims=True) + 1e-4, scores))
 
 
 def as_module(pipeline: Pipeline, rows: Array) -> tuple[nn.Module, str | None]:

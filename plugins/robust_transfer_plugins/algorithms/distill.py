@@ -184,7 +184,7 @@ class Distill:
         figures = {n: float((t.losses * weights).mean() ** power) for n, t in teachers.items()}
         fit.record({"teacher": name, f"teacher_{measure}": figures[name], "teachers": figures})
         y, labels = task.y.numpy(), teachers[name].labels()
-        guess = np.bincount(y, weights).argmax() if task.classes else y.mean()
+        guess = np.asarray(np.bincount(y, weights).argmax() if task.classes else y.mean())
         if figures[name] >= (constant := (losses_of(guess, task) * weights).mean() ** power):
             fit.warn(
                 f"The teacher ({name}) does no better on the labelled rows than a constant: its "
