@@ -35,7 +35,7 @@ def save_run_views(client: MlflowClient, run_id: str, beside: Sequence[str] = ()
     condition = f"tags.`{PARENT}` = '{run_id}'"
     runs = [run, *client.search_runs([key], condition, max_results=_SAMPLE)]
     if "sweep" not in tags:
-        ids = [*(each.info.run_id for each in runs), *(beside or [tags.get("evaluation_of")])]
+        ids = [*(each.info.run_id for each in runs), *(beside or [tags.get("evaluation_of", "")])]
         condition = f"attributes.run_id IN ({', '.join(repr(each) for each in ids if each)})"
     if metrics := _metrics(runs):
         experiment = client.get_experiment(key)

@@ -80,7 +80,7 @@ def run_on(
             earlier, status = nested.get(name, (None, None))
             parent = tracked.id if tracked else None
             theirs = Request(parent, name, earlier, {}, cache, for_baselines[name], request.begun)
-            theirs = replace(theirs, name=tracked and f"{name} of {tracked.name}")
+            theirs = replace(theirs, name=f"{name} of {tracked.name}" if tracked else None)
             try:
                 done[name] = _baseline(world, other, store, progress, theirs, status == "FINISHED")
             except (PluginError, OSError):  # a full disk or a lost rank: resuming can cure those
