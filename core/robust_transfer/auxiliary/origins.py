@@ -107,6 +107,7 @@ def find(entry: AuxiliaryConfig, open_run: OpenRun, folders: Sequence[Path], tas
 def _hugging_face(name: str, preprocess: bool, folders: Sequence[Path]) -> Found:
     places = (folder / Path(name).expanduser() for folder in (*folders, Path.cwd()))
     place = next((str(place) for place in places if place.is_dir()), name)
+    require(Path(place).is_dir() or not name.startswith((".", "/", "~")), f"{name} is no folder.")
     module, recipe = huggingface.load(place)
     config, classifies = recipe["huggingface"], recipe["output"] == "logits"
     return Found(

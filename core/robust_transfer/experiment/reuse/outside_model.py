@@ -83,6 +83,7 @@ def evaluate_config(
 def _prepared(given: Layer, registry: Registry) -> tuple[Job, nn.Module]:
     layer = _for_evaluation(without_blanks(given), registry)
     tasks = fully_checked(load_tasks(layer, registry))
+    require(len(tasks.test), "`evaluate` needs test rows, and the data's split leaves none.")
     library = library_of(layer, registry, tasks)
     require_gradients(library.models, registry)
     model = _only_model(library)
