@@ -1,10 +1,12 @@
 import io
+import re
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
+import tutorials
 from services import served_model
 from tutorials import commands, follow
 
@@ -33,3 +35,20 @@ def test_the_attack_tutorial_ranks_a_strong_attack_over_two_models(capsys, no_pi
         (row,) = (line.split() for line in out.splitlines() if line.startswith("momentum"))
         error, _, behind_the_best = (float(cell.rstrip("%")) for cell in row[1:4])
         assert error > 20 and behind_the_best < 5
+
+
+def test_the_pretrained_tutorial_leads_to_a_student(test_data, capsys, monkeypatch, no_pictures):
+    """With a sample of CIFAR-10 and one tiny random model, so that nothing is downloaded."""
+    hf = pytest.importorskip("transformers")
+    pytest.importorskip("onnxruntime")
+    settings = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=1000)
+    hf.ResNetForImageClassification(settings).save_pretrained("tiny")
+    hf.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained("tiny")
+    text = re.sub(r"huggingface: [\w/-]+", "huggingface: tiny", tutorials.page("pretrained.md"))
+    images = f"name: images, path: {test_data / 'cifar10_jpeg' / 'images.zip'}"
+    monkeypatch.setattr(tutorials, "page", lambda _: text.replace("name: cifar10", images))
+    short = ["data.test_size=4", "data.unlabelled_size=20", "data.shots=2", "baselines={}"]
+    printed = follow("pretrained.md", capsys, [*short, "algorithm.target.epochs=1"])
+    assert "The model is tiny" in printed["evaluate"][0]
+    assert "No certifier applied" not in printed["evaluate"][1]
+    assert list(Path("student").glob("*.onnx"))

@@ -90,6 +90,8 @@ def test_doubts_about_classes_and_settings_are_stated(config):
     assert "cannot err by choosing another" in job_of(config, "data.classes=[oak,elm]").warnings[-1]
     assert "'ash', 'elm', 'oak', in that order" in job_of(config, "model.classes=null").warnings[0]
     assert "attack had no effect" in job_of(config, "attack=fgsm").warnings[0]
+    with pytest.raises(InputError, match="'oak' names several"):
+        job_of(config, "model.classes=[oak,oak,elm]")
     with pytest.raises(InputError, match="needs one model"):
         job_of(config, "model=null")
 

@@ -9,6 +9,8 @@ from robust_transfer.config.auxiliary import AuxiliaryConfig
 from robust_transfer.contracts import Task
 from robust_transfer.errors import choices, require
 
+_AMBIGUOUS = "names several of the model's classes. Give their numbers in `outputs`."
+
 
 class Mismatch(Exception):
     """The outputs do not answer the target's question, though the features may still serve."""
@@ -56,10 +58,13 @@ def _groups(
             require(entry.outputs.get(name), f"outputs gives nothing for the class {name!r}.")
             for own in entry.outputs[name]:
                 problem = f"outputs.{name}: the model has no class {own!r}."
+                require(known.count(own) < 2, f"outputs.{name}: {own!r} {_AMBIGUOUS}")
                 require(own in index_of, f"{problem} {choices(own, known)}")
         return [[index_of[own] for own in entry.outputs[name]] for name in wanted]
     remedy = "Pair them with `outputs: {TARGET_CLASS: [MODEL_CLASS, ...], ...}`"
     if entry.match == "names" and names:
+        if shared := [name for name in wanted if names.count(name) > 1]:
+            raise Mismatch(f"{shared[0]!r} {_AMBIGUOUS}")
         for spell in (str, str.casefold):
             places = {spell(name): index for index, name in enumerate(names)}
             if all(spell(name) in places for name in wanted):
