@@ -127,7 +127,7 @@ class _RobustTransfer(BaseEstimator):  # type: ignore[misc]
         return self
 
     def notes(self, X: Any) -> Array:
-        """For each row, what was imputed, unknown or far outside the training range."""
+        """For each row, a text on what was imputed, unknown or far outside the training range."""
         check_is_fitted(self)
         rows = self.predictor_.read(self._table(X))
         return np.array(self.predictor_.notes(rows, self._exact.outputs(rows.x)), dtype=object)
@@ -194,34 +194,39 @@ def _column_name(table: pd.DataFrame, key: Any) -> str:
 
 
 class RobustTransferClassifier(ClassifierMixin, _RobustTransfer):  # type: ignore[misc]
-    """A classifier for one task that learns from related tasks too, and resists a threat.
+    """A classifier for one task that also learns from related tasks, and resists a threat.
 
     Parameters
     ----------
     threat : dict, default=None
-        The changes to resist, as in a config. None is linf, with eps 0.1 standard deviations.
+        The changes to resist, as in a config. None lets every number move by 0.1 standard
+        deviations.
     target_task : default=None
         The task to predict for. The other tasks are its sources.
     algorithm : str or dict, default=None
-        As in a config. None chooses one to suit the data.
+        The algorithm, as in a config. None chooses one that suits the data.
     categorical : list of names or positions, default=()
-        Columns of numbers, or of digits such as `01`, that hold categories. Other text does too.
+        Columns that hold categories although they look like numbers. Other text columns are
+        categories already.
     config : dict, default=None
         Any other keys of a config, such as `auxiliary` or `loss`.
     plugins : list of paths, default=()
         Plugin files to load.
     random_state : int, RandomState or None, default=0
+        Decides every random choice in training.
     threshold : float, default=None
         With two classes, predict `pos_label` when its probability is above this.
     recall : float, default=None
         Choose that threshold by cross-validation, so that this share of `pos_label` is found.
     pos_label : default=None
-        None is `classes_[1]`.
+        The class that `threshold` and `recall` refer to. None means `classes_[1]`.
 
     Attributes
     ----------
-    classes_ : the labels, sorted and in their own type.
-    warnings_ : what `fit` found doubtful. Each is also logged.
+    classes_ : ndarray
+        The labels, sorted and in their own type.
+    warnings_ : list of str
+        What `fit` found doubtful. Each warning is also logged.
     """
 
     def __init__(
@@ -258,16 +263,17 @@ class RobustTransferClassifier(ClassifierMixin, _RobustTransfer):  # type: ignor
         return labels
 
     def predict_proba(self, X: Any) -> Array:
-        """(rows, classes), in the order of `classes_`. A threshold does not change them."""
+        """The probabilities (rows, classes), in the order of `classes_`. No threshold applies."""
         x = self._encode(X)
         shares = np.zeros((len(x), len(self.classes_)))
         shares[:, self._places()] = self._exact.probabilities(x)
         return shares
 
     def predict_set(self, X: Any, coverage: float = 0.9) -> Array:
-        """(rows, classes) booleans, in the order of `classes_`. It needs `calibrate`.
+        """Conformal sets, as booleans (rows, classes) in the order of `classes_`.
 
-        A set holds the true label with probability `coverage`, even if its row was attacked.
+        A set holds the true label with probability `coverage`, even if its row was attacked. Call
+        `calibrate` first.
         """
         found = self._conformal(X, coverage)
         members = np.zeros((len(found), len(self.classes_)), bool)
@@ -314,9 +320,10 @@ class RobustTransferClassifier(ClassifierMixin, _RobustTransfer):  # type: ignor
 
 
 class RobustTransferRegressor(RegressorMixin, _RobustTransfer):  # type: ignore[misc]
-    """A regressor for one task that learns from related tasks too, and resists a threat.
+    """A regressor for one task that also learns from related tasks, and resists a threat.
 
-    It has the parameters of `RobustTransferClassifier`, up to `random_state`.
+    It takes the parameters of `RobustTransferClassifier`, except `threshold`, `recall` and
+    `pos_label`. After `fit`, it has `warnings_` too.
     """
 
     def predict(self, X: Any) -> Array:
@@ -325,14 +332,15 @@ class RobustTransferRegressor(RegressorMixin, _RobustTransfer):  # type: ignore[
         return self._exact.labels(x)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
-        """(rows, 2): ends that hold the true label with probability `coverage`.
+        """Conformal intervals, as their lower and upper ends (rows, 2).
 
-        That is so even if the row was attacked. It needs `calibrate`.
+        An interval holds the true label with probability `coverage`, even if its row was attacked.
+        Call `calibrate` first.
         """
         return self._conformal(X, coverage)
 
     def certified_interval(self, X: Any) -> Array:
-        """(rows, 2): ends between which each prediction stays under every allowed change."""
+        """The ends (rows, 2) between which each prediction stays under every allowed change."""
         x = self._encode(X)
         return np.stack(self.predictor_.interval(x), axis=1)
 

@@ -20,7 +20,7 @@ from robust_transfer.config.convert import default_of, dump
 from robust_transfer.config.schema import Config
 from robust_transfer.hooks import KINDS
 from robust_transfer.registry import Registry, discover
-from robust_transfer.studies.rates.design import Design
+from robust_transfer.studies.rates.design import Axis, Claim
 
 NOTICE = "This page is generated from the code by `make docs`."
 MODULES = {
@@ -69,7 +69,10 @@ class Keys:
     def sections(self) -> Iterator[str]:
         yield "[Configuration](../configuration.md) explains how a config is read."
         yield from ("## The top level", *self.keys(Config))
-        yield f"A config for the command `study` also has `study`: {self.link(Design)}."
+        yield (
+            "A config for the command `study` also has the section `study`, which takes the "
+            f"{self.link(Axis)} and the {self.link(Claim)}."
+        )
         for kind in (kind for kind in KINDS if kind not in ("layer", "quantity")):
             yield f"## Each {kind}"
             entries = [e for e in self.registry.entries if e.kind == kind and e.cls in self.plugins]
@@ -95,7 +98,7 @@ class Keys:
         yield table(("Key", "Default", "Meaning"), rows)
         for base in cls.__bases__:
             if dataclasses.is_dataclass(base) and dataclasses.fields(base):
-                yield f"It also takes those of {self.link(base)}."
+                yield f"It also takes the {'keys of ' * (base in self.plugins)}{self.link(base)}."
 
     def default(self, field: dataclasses.Field[Any]) -> str:
         """Of a group, only what differs from the group's own defaults."""
@@ -136,7 +139,8 @@ def members(cls: type) -> str:
                 rows[name] = (f"`{name}`", doc(member))
             elif is_written(function := inspect.unwrap(getattr(member, "__func__", member))):
                 call = signature(function, types=False).replace("__init__", cls.__name__)
-                rows[name.replace("__init__", "new")] = (f"`{call}`", doc(function))
+                meaning = doc(function) or "The constructor." * (name == "__init__")
+                rows[name.replace("__init__", "new")] = (f"`{call}`", meaning)
     return table(("Member", "Meaning"), [row for name, row in rows.items() if name[0] != "_"])
 
 
@@ -158,13 +162,22 @@ def signature(function: Any, types: bool = True) -> str:
 
 
 def doc(value: Any) -> str:
-    """Its own docstring, with examples as code blocks."""
+    """Its own docstring, with examples as code blocks and NumPy-style sections as tables."""
     text = inspect.cleandoc(value.__doc__ or "")
     if inspect.isclass(value) and text.startswith(f"{value.__name__}("):  # a dataclass made it up
         return ""
+    text = re.sub(r"^(\w+)s\n-{3,}\n((?:.+\n)*.+)", section, text, flags=re.M)
     return re.sub(
         r"^>>> (?:.+\n?)+", lambda m: f"```pycon\n{m[0].rstrip()}\n```\n", text, flags=re.M
     )
+
+
+def section(match: re.Match[str]) -> str:
+    """Each entry is a line `name` or `name : type`, and then its indented meaning."""
+    entries = re.findall(r"^(\w+)(?: : (.+))?((?:\n +.+)*)", match[2], flags=re.M)
+    if any(kind for _, kind, _ in entries):
+        return table((match[1], "Type", "Meaning"), [(f"`{n}`", *rest) for n, *rest in entries])
+    return table((match[1], "Meaning"), [(f"`{name}`", meaning) for name, _, meaning in entries])
 
 
 def attribute_docs(cls: type) -> dict[str, str]:

@@ -10,16 +10,20 @@ from robust_transfer.errors import require
 
 @dataclass(frozen=True, kw_only=True)
 class AuxiliaryConfig:
-    """One trained model, or one for each of some source tasks."""
+    """A trained model to transfer from, or source tasks to train one model each on.
+
+    The keys `crop`, `size`, `channels`, `mean`, `std` and `shape` turn the run's inputs into the
+    model's, and apply in that order.
+    """
 
     run: str | None = None
     """The id of an earlier run."""
     store: str | None = None
-    """That run's tracking URI. None: this run's."""
+    """The tracking URI of that earlier run. With null, it is this run's."""
     factory: str | None = None
     """`module:callable`, which takes no arguments and returns an nn.Module."""
     timm: str | None = None
-    """A name such as resnet18.a1_in1k."""
+    """The name of a timm model, such as `resnet18.a1_in1k`."""
     huggingface: str | None = None
     """An image model's name, such as facebook/dinov2-small, or the folder that it was saved in."""
     onnx: Path | None = None
@@ -29,36 +33,39 @@ class AuxiliaryConfig:
     model: Any = None
     """From Python, an nn.Module or a fitted scikit-learn model or pipeline."""
     sources: tuple[str, ...] | None = None
-    """Source tasks to train a model on, each its own, or `all`."""
+    """A list of source tasks, or `all`. One model is trained on each."""
 
     crop: int | None = None
     """Keep the central square of this side."""
     size: int | tuple[int, int] | None = None
-    """Then resize to this side, or to [height, width]."""
+    """Resize to this side, or to [height, width]."""
     channels: Literal[1, 3] | None = None
-    """Then repeat grey as colour, or average colour to grey."""
+    """3 repeats a grey image as colour, and 1 averages a colour image to grey."""
     mean: tuple[float, ...] | None = None
+    """Subtract this: one number, one for each channel, or one for each feature."""
     std: tuple[float, ...] | None = None
-    """Then compute (x − mean) / std, with one number, one a channel or one a feature."""
+    """Divide by this, which has the same form as `mean`."""
     shape: tuple[int, ...] | None = None
-    """Then give each input this shape, such as [784]."""
+    """Give each input this shape, such as [784]."""
 
     classes: tuple[str, ...] | None = None
     """The names of the model's classes, in the order of its outputs."""
     outputs: Mapping[str, tuple[str, ...]] | None = None
     """For each of the target's classes, the model's classes that stand for it."""
     match: Literal["names", "position"] = "names"
-    """How to pair classes and features, where the model has names for them."""
+    """Pair the model's classes and features with the target's by their `names`, where the model has
+    names for them, or by `position`."""
     returns: Literal["auto", "logits", "probabilities"] = "auto"
-    """What a classifier's outputs are. `auto` finds out by running it."""
+    """Whether a classifier returns `logits` or `probabilities`. `auto` finds out by running it."""
     weights_key: str | None = None
     """Which set of weights to take from a file that holds several, such as `ema`."""
     resize: Literal["publisher", "bilinear"] = "publisher"
-    """`bilinear` keeps the whole image, where a timm or Hugging Face model has its own crop."""
+    """`publisher` resizes and crops as a timm or Hugging Face model's publisher does. `bilinear`
+    keeps the whole image."""
 
     @staticmethod
     def shorthand(value: Any) -> dict[str, Any]:
-        """`sources`, a run's id, or a live model."""
+        """The keys that a bare value stands for: the word `sources`, a run's id, or a model."""
         if isinstance(value, str):
             return {"sources": "all"} if value == "sources" else {"run": value}
         return {"model": value}

@@ -13,8 +13,10 @@ from robust_transfer.errors import InputError, choices, require
 
 
 def build_callbacks(entries: Sequence[Any], converter: Converter) -> list[Any]:
-    """An entry is a class's name, `{name: ..., arguments}`, Lightning's own
-    `{class_path: ..., init_args: ...}`, or else a callback already.
+    """Build the callback of each entry.
+
+    An entry is a class's name, `{name: ..., arguments}`, Lightning's own `{class_path: ...,
+    init_args: ...}`, or a callback object.
     """
     built = []
     for index, entry in enumerate(entries):
@@ -61,7 +63,7 @@ def _built(cls: type, arguments: Mapping[str, Any], converter: Converter, key: s
 
 
 def _typed(value: Any, annotation: Any, converter: Converter) -> Any:
-    """A config's scalars are text. Where no annotation gives their type, YAML's guess does."""
+    """Convert an argument from text to its annotated type, or without one as YAML would."""
     if annotation is not None and not isinstance(value, Mapping):
         with suppress(InputError):
             return converter.convert(value, annotation, "")

@@ -21,7 +21,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class _Mismatch(InputError):
-    """The value is not of this type, though it may suit another member of a union."""
+    """The value is not of this type. It may still suit another member of a union of types."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Converter:
         return self.build(cls, {k: v for k, v in value.items() if k != "name"}, key)
 
     def _objective(self, value: Any, key: str) -> Any:
-        """A name may carry settings, if an algorithm passed its own objective on to a baseline."""
+        """Convert an objective. One that an algorithm passed to a baseline keeps its settings."""
         name = value.get("name") if isinstance(value, Mapping) else value
         if isinstance(name, ConfiguredObjective):
             changes = {k: v for k, v in value.items() if k != "name"} if value is not name else {}
@@ -190,7 +190,7 @@ def _brief(value: Any) -> str:
 
 
 def dump(value: Any, registry: Registry) -> Any:
-    """JSON values that convert back to the same thing. A live object is only described."""
+    """The value as JSON data that converts back to it. A Python object is only described."""
     if isinstance(value, ConfiguredObjective):
         dumped = dump(value.objective, registry)
         return str(value) if dumped == {"name": value} else dumped

@@ -15,7 +15,8 @@ class DecisionConfig:
     recall: float | None = None
     """Choose the threshold so that this share of the positive class is found."""
     positive: str | None = None
-    """The class that both refer to. None: the second, such as 1, TRUE or yes."""
+    """The class that `threshold` and `recall` refer to. With null, it is the second class, such as
+    1, TRUE or yes."""
 
     def __post_init__(self) -> None:
         require(
@@ -27,7 +28,7 @@ class DecisionConfig:
             require(value is None or 0 < value < 1, f"{key} must lie between 0 and 1, not {value}.")
 
     def check(self, tasks: Tasks) -> None:
-        """Refuse, before any training, what these rows cannot settle."""
+        """Refuse, before any training, a setting that these tasks have too few rows for."""
         positive = self.positive_index(tasks.train.classes)
         if self.recall is None:
             return

@@ -86,7 +86,7 @@ def walk(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def merge(old: Any, new: Any) -> Any:
-    """Mappings merge and all else is replaced. `{}` clears, and a new `name` starts afresh."""
+    """Merge mappings and replace other values. `{}` or a new `name` drops the old keys."""
     if isinstance(new, str) and isinstance(old, Mapping) and "name" in old:
         new = {"name": new}
     if not isinstance(new, Mapping) or not new:
@@ -110,7 +110,7 @@ def shipped() -> dict[str, Path]:
 
 
 def read(source: ConfigSource, overrides: Sequence[str] = ()) -> Layer:
-    """A shipped name, a file or a mapping, with what it extends below it and overrides on top."""
+    """Read a shipped name, a file or a mapping, with the config it extends and the overrides."""
     require(not isinstance(overrides, str), "Give overrides as a list, such as ['seed=1'].")
     layer = _with_parents(source, Path.cwd(), ())
     for override in overrides:
@@ -173,7 +173,7 @@ def _parse(text: str, where: str) -> Any:
 
 
 def _plain(value: Any, depth: int, budget: list[int]) -> Any:
-    """Copy into dicts and lists. The budget stops YAML aliases from expanding without end."""
+    """Copy into dicts and lists. The budget of values stops YAML aliases from expanding forever."""
     budget[0] -= 1
     require(depth <= MAX_DEPTH, f"The config is nested more than {MAX_DEPTH} deep.")
     require(budget[0] >= 0, f"The config has more than {MAX_VALUES:,} values.")

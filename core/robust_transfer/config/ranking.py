@@ -8,9 +8,11 @@ from robust_transfer.errors import require
 @dataclass(frozen=True)
 class RankingConfig:
     keep: int | None = None
-    """Learn from this many of the best sources. None: only report the ranking."""
+    """Learn from only this many of the best sources. With null, the run only reports the
+    ranking."""
     rows: int | None = None
-    """Training rows that are spent on the choice, and not learnt from. None: all do both."""
+    """Use this many random training rows to choose the sources, and learn from the rest. With null,
+    every training row does both."""
 
     def __post_init__(self) -> None:
         require(self.keep is None or self.keep > 0, "keep must be positive.")

@@ -50,6 +50,7 @@ class Head:
     """The linear map from features to outputs. Its bias is one of its weights."""
 
     norm_limit: float | None = None
+    """A limit on the Euclidean norm of each task's head, with its bias."""
     free_bias: bool = False
     """Leave the bias out of the penalty and the limit."""
 

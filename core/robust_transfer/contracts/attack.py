@@ -28,19 +28,29 @@ class AttackSetting:
 
 @dataclass(frozen=True, eq=False)
 class AttackProblem:
-    """Rows to attack. Every method takes one candidate for each row, in the order of `x`."""
+    """The rows that an attack has to perturb, with the model and the threat.
+
+    An attack's `perturb` method is given one. The methods that take `x` expect one candidate input
+    for each row, in the order of `problem.x`, and gradients flow through them.
+    """
 
     x: Tensor
+    """The clean inputs, (rows, ...), in the data's raw units."""
     y: Tensor
+    """The labels, (rows,): class indices, or numbers for regression."""
     threat: Threat
+    """The allowed changes. Every input that the attack returns must lie in its set."""
     generator: torch.Generator
+    """The source of the attack's random numbers. Draw from it, so that a seed repeats the
+    result."""
     scoring: Scoring
+    """The kind of task, and how outputs become margins and losses."""
     _forward: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
     _rows: Tensor = field(repr=False)
     incumbent: Tensor | None = field(default=None, repr=False)
     """For a stage of a cascade, the worst input that earlier stages found for each row."""
     batch_size: int | None = None
-    """How many candidates fit in memory at once. None: as many as the host gave rows."""
+    """How many candidates fit in memory at once. If None, as many as `x` has rows."""
 
     @property
     def seeks_errors(self) -> bool:
@@ -60,7 +70,10 @@ class AttackProblem:
         return self.scoring.losses(outputs.detach(), self.y) + (uphill - uphill.detach())
 
     def margins(self, x: Tensor) -> Tensor:
-        """One margin for each way to be wrong, (rows, J): a rival class, too low, too high."""
+        """One margin for each way to be wrong, (rows, J).
+
+        A classifier has one for each rival class. A regression has two: too low and too high.
+        """
         return self.scoring.margins(self.outputs(x), self.y)
 
     def margin(self, x: Tensor) -> Tensor:

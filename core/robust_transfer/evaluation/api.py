@@ -47,18 +47,47 @@ def evaluate(
     train: tuple[Any, Any] | None = None,
     keep_adversarial: bool = False,
 ) -> Report:
-    """Attack and certify a model on labelled rows.
+    """Attack and certify a model on labelled rows. It needs no run and no store.
 
-    The model returns a logit for each class, one logit for two classes (labels 0 and 1, or −1 and
-    1), or one number for regression (float labels; `tolerance` says what counts as an error).
-    Probabilities are recognised; `returns="logits"` or `"probabilities"` overrules that.
-    Components are written as in a config. Losses are reported when `loss` is given, and for
-    regression, where it defaults to `squared`. `curve` asks for the errors at other values of
-    eps too: a list of them, or True for 0 to twice the threat's. `train` is a pair (x, y) of other
-    rows, for attacks that are fitted first.
+    Threats, attacks, certifiers and losses are given as in a config: a name, a dict with a `name`,
+    or an object.
 
-    `x` may be a torch Dataset or DataLoader of (x, y), with no `y`. It is streamed, as is a memory
-    map of over 1 GiB. `adversarial` then holds only a sample, unless `keep_adversarial` is set.
+    Parameters
+    ----------
+    model
+        An `nn.Module` on raw inputs. It returns a logit for each class, one logit for two classes,
+        or one number for regression.
+    x
+        The inputs as a tensor or an array, or a torch Dataset or DataLoader of (x, y). A Dataset is
+        streamed, and so is a memory map of over 1 GiB.
+    y
+        Class indices, or floats for regression. With one logit, the labels may also be −1 and 1.
+        Leave it out for a Dataset.
+    threat
+        The allowed changes, such as `{"name": "linf", "eps": 0.1, "domain": [0, 1]}`.
+    attacks
+        The attacks to run. A row is broken if any of them breaks it.
+    certifiers
+        The certifiers to run. A row is certified if any of them proves it.
+    loss
+        The loss to report beside the errors. A regression defaults to `squared`.
+    tolerance
+        In regression, a miss by more than this is an error.
+    curve
+        A list of other values of eps at which to measure the errors, or True for seven from 0 to
+        twice the threat's.
+    batch_size
+        How many rows are evaluated at once. Lower it to use less memory.
+    seed
+        The seed of the attacks' random choices.
+    plugins
+        Plugin files to load.
+    returns
+        Whether the model returns `"logits"` or `"probabilities"`. `"auto"` finds out by running it.
+    train
+        A pair (x, y) of other rows, for attacks that have to be fitted first.
+    keep_adversarial
+        Keep an adversarial input for every streamed row, and not only for a sample.
     """
     model = unwrapped(model)
     if isinstance(model, Smoothed):  # from `load`; no other certifier applies to it

@@ -1,4 +1,4 @@
-"""Which certifiers apply: to the model or to its graph, to the threat or to its pieces."""
+"""Deciding which certifiers apply, to the model or its graph and to the threat or its pieces."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -52,7 +52,10 @@ class Prepared:
 
 @dataclass(frozen=True, eq=False)
 class ByPiece:
-    """The least, over the threat's pieces, of the best bound that a piece's certifiers give."""
+    """A certifier for a threat made of pieces, such as the places of a patch.
+
+    Each piece gets the best bound of its own certifiers. The result is the least of those bounds.
+    """
 
     pieces: Sequence[tuple[Threat, Sequence[Certifier]]]
     input_precision: torch.dtype
@@ -85,7 +88,7 @@ class Applicable:
         self.plain = not (self.hooked or unknown_layers(subject.model))
 
     def stages(self, entry: Certifier) -> tuple[list[tuple[str, Prepared]], list[str]]:
-        """The named certifiers to run for one entry of the config, and a warning a refusal."""
+        """The certifiers to run for one entry of the config, and a warning for each refusal."""
         model, threat, found = self.subject.model, self.subject.threat, self._capture
         if isinstance(found, Unconfirmed):
             return [], [
@@ -109,7 +112,7 @@ class Applicable:
         )
 
     def _worded(self, reason: str, why: str) -> str:
-        """The user has never heard of the adapter's wrapper."""
+        """A refusal's reason, without the name of the adapter's wrapper, which users never see."""
         wrapped = isinstance(self.subject.model, Adapted) and Adapted.__name__ in reason
         if why.endswith(f" in {Adapted.__name__}"):  # where probabilities are turned into logits
             why = "the model's probabilities do not come straight from a sigmoid or a softmax"
@@ -144,7 +147,7 @@ class Applicable:
 
     @cached_property
     def _capture(self) -> Capture | Unconfirmed:
-        """Known layers need no watching. Any other model is also tried inside the threat's set."""
+        """Capture a model with unknown layers, and check the graph on clean and moved inputs."""
         subject, model = self.subject, without_ties(self.subject.model)
         if self.plain:
             return Capture(None, "", self.x.dtype, self.x.dtype)

@@ -35,7 +35,7 @@ from robust_transfer.registry import Registry
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """How to evaluate."""
+    """The threat, attacks, certifiers and other settings of one evaluation."""
 
     threat: Threat
     attacks: Sequence[Attack]
@@ -155,7 +155,11 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
 
 
 def _counts_counterexamples(plan: Plan) -> bool:
-    """Under default certifiers, the error of attacks that are asked for by name stays their own."""
+    """Whether the counterexamples that certifiers find count towards the attacked error.
+
+    They do not when plain attacks are named beside the default certifiers, so that the error is the
+    one that those attacks reached.
+    """
     named = any(isinstance(certifier, RefutingCertifier) for certifier in plan.certifiers)
     return named or any(isinstance(attack, StagedAttack) for attack in plan.attacks)
 

@@ -27,7 +27,7 @@ _USUAL_SHARE = 0.25
 def assess_in_chunks(
     assess: Callable[[Task], Report], model: nn.Module, task: Task, keep_all: bool
 ) -> Report:
-    """A chunk takes every n-th row, so it is a fair sample also of rows sorted by class."""
+    """Evaluate in chunks of every n-th row, so that rows sorted by class give fair chunks too."""
     assert task.lazy
     size = min(max(CHUNK_VALUES // math.prod(task.shape), CHUNK_ROWS[0]), CHUNK_ROWS[1])
     count = -(-len(task) // size)

@@ -36,7 +36,7 @@ def diagnose(search: Search, clean: Tensor, certified: Tensor) -> dict[str, str]
             f"{SAME_PREDICTION}, and a constant predictor's robustness is empty. "
             f"{_cure_for_constant(subject, clean)}"
         )
-    # No attack can do more than break the rows that are neither broken nor certified.
+    # A stronger attack could only break rows that are neither broken nor certified.
     if certified.any() and not _many(~search.broken & ~certified):
         return found
     if (share := _flat_share(subject, ~search.wrong & ~certified)) >= 0.05:
@@ -106,7 +106,7 @@ def _flat_share(subject: Subject, undecided: Tensor) -> float:
     for _, x, y in subject.batches(probed):
         try:
             flat += int((_margin_and_slope(subject, x, y)[1] == 0).flatten(1).all(dim=1).sum())
-        except RuntimeError:  # the model ran without gradients, so it is they that it cannot do
+        except RuntimeError:  # the model ran without gradients, so its backward pass failed
             return 1.0
     return flat / max(len(probed), 1) * len(rows) / len(undecided)
 
@@ -119,10 +119,11 @@ def _missed_by_gradients(search: Search) -> int:
 
 
 def _still_improving(search: Search, clean: Tensor, certified: Tensor) -> bool:
-    """Take a few more steps from the nearest misses, and see whether they matter.
+    """Whether a few more steps from the rows nearest to an error would change the result.
 
-    They do if they break 1% of all rows, or add a twentieth to the progress on half of those
-    tried. This asks nothing of the attack, so it holds for any plugin. Its finds are not counted.
+    They would if they break 1% of all rows, or if on half of the rows tried they add a twentieth to
+    the attack's progress. The test does not use the attack itself, so it works for any plugin. The
+    errors that it finds are not counted.
     """
     subject, threat, scoring = search.subject, search.subject.threat, search.subject.scoring
     records = search.records if scoring.has_errors else search.loss_records

@@ -1,4 +1,4 @@
-"""One report from those on parts of the rows. Part r of n has the rows r, r + n, r + 2n, ..."""
+"""Merging the reports on parts of the rows. Part r of n has the rows r, r + n, r + 2n, ..."""
 
 import re
 from collections import Counter

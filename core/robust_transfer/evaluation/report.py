@@ -60,57 +60,76 @@ class Votes:
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """Rates over the rows, then one entry a row. What could not be computed is None."""
+    """What `evaluate` found: figures over all rows, and tensors with one entry for each row.
+
+    A figure that could not be computed is None. A regression has errors only with a `tolerance`.
+    """
 
     clean_error: float | None
+    """The share of rows that the model gets wrong without any attack."""
     attacked_error: float | None
+    """The share of rows that are wrong under some attack. The true robust error is at least
+    this."""
     certified_error: float | None
-    """The share of rows not proved robust. None when no certifier applies."""
+    """The share of rows that are not proved robust. The true robust error on these rows is at most
+    this. It is None when no certifier applies."""
     clean_loss: float | None
+    """The mean loss without any attack. Losses need a `loss`, or a regression."""
     attacked_loss: float | None
+    """The mean of the highest loss that the attacks reached on each row."""
     certified_loss: float | None
+    """A proved upper bound on the mean of each row's worst-case loss."""
     adversarial: Tensor = field(repr=False)
-    """The worst input found for each row. If the rows were streamed, for `adversarial_rows`."""
+    """The worst input found for each row. For streamed rows, it holds only `adversarial_rows`."""
     certified: Tensor = field(repr=False)
+    """For each row, whether it is proved to be right under every allowed change."""
     wrong: Tensor = field(repr=False)
-    """Wrong without any attack."""
+    """For each row, whether the model is wrong without any attack."""
     broken: Tensor = field(repr=False)
-    """Wrong at `adversarial`. It includes `wrong`."""
+    """For each row, whether the model is wrong at the worst input found. It includes `wrong`."""
     outputs: Tensor = field(repr=False)
-    """(rows, K) at the clean inputs."""
+    """The model's outputs at the clean inputs, (rows, K)."""
     losses: dict[str, Tensor] = field(repr=False)
     """Each row's `clean`, `attacked` and `certified` loss, where computed."""
     attacks: tuple[AttackRecord, ...] = ()
-    """The search for errors, in the order that it ran."""
+    """What each attack did in the search for errors, in the order in which they ran. A record has
+    `name`, `rows`, `successes`, `forward_passes`, `gradient_passes` and `seconds`."""
     certifiers: tuple[str, ...] = ()
+    """The names of the certifiers that ran."""
     warnings: tuple[str, ...] = ()
+    """Sentences about anything that makes the figures doubtful."""
     diagnostics: tuple[str, ...] = ()
     """A short, stable code for each sign of an unreliable figure. Each also has a warning."""
     loss_attacks: tuple[AttackRecord, ...] = ()
-    """The search for a high loss. It runs first, and a cascade skips the rows that it breaks."""
+    """Like `attacks`, for the search for a high loss. That search runs first, and a cascade then
+    skips the rows that it broke."""
     curve: tuple[CurvePoint, ...] = ()
-    """Error against eps, on request."""
+    """If a curve was asked for, a point for each size of the threat, with `eps`, `attacked_error`
+    and `certified_error`."""
     certified_margins: Tensor | None = field(default=None, repr=False)
     """For each row, a proved lower bound on its smallest margin under any allowed change."""
     adversarial_rows: Tensor | None = field(default=None, repr=False)
-    """The rows that `adversarial` holds, if it is only a sample. None: it holds every row."""
+    """The indices of the rows in `adversarial`, if it is a sample. None if it holds every row."""
     attacked_outputs: Tensor | None = field(default=None, repr=False)
     """(rows, 1) at the worst inputs, if those are not all kept and the model has one output."""
     standings: tuple[Standing, ...] = ()
-    """One for each listed attack. None of them was told what another found."""
+    """What each listed attack achieved alone, with its `name`, `passes`, `seconds` and `damage`.
+    That is whether it broke each row, or for a regression with no tolerance each row's loss."""
     votes: Votes | None = None
-    """Set if the figures are those of the model's majority vote under noise."""
+    """Set if the figures are those of a smoothed model. It says which rows `abstained`, and which
+    were `outvoted`."""
 
     @property
     def kept_rows(self) -> Tensor:
-        """The row of each entry of `adversarial`."""
+        """The index of the row that each entry of `adversarial` belongs to."""
         every = self.adversarial_rows is None
         return torch.arange(len(self.wrong)) if every else self.adversarial_rows  # type: ignore[return-value]
 
     def bracket(self, delta: float = 0.05) -> tuple[float, float] | None:
-        """Ends that hold the true robust error with probability 1 − delta, delta / 2 a side.
+        """A lower and an upper bound on the true robust error, which hold with chance 1 − delta.
 
-        It is valid when the rows are independent and played no part in choosing the model.
+        Each end may fail with chance delta / 2. The rows must be independent, and must have played
+        no part in choosing the model. It is None if there are no errors to count.
         """
         if self.clean_error is None:
             return None
@@ -118,11 +137,11 @@ class Report:
         lost, open_rows = votes.outvoted if votes else self.broken, ~self.certified
         lower = clopper_pearson_lower(errors=int(lost.sum()), rows=rows, delta=delta / 2)
         upper = clopper_pearson_upper(errors=int(open_rows.sum()), rows=rows, delta=delta / 2)
-        if votes:  # each end pays for the rows that sampling may have misjudged
+        if votes:  # widen each end by the chance that sampling misjudged a row
             return max(lower - votes.false_defeat, 0.0), min(upper + votes.false_proof, 1.0)
         return lower, upper
 
     def metrics(self) -> dict[str, float]:
-        """The rates that were computed, by name."""
+        """The errors and mean losses that were computed, by name."""
         names = (f"{a}_{b}" for b in ("error", "loss") for a in ("clean", "attacked", "certified"))
         return {name: value for name in names if (value := getattr(self, name)) is not None}

@@ -41,8 +41,9 @@ def margin_matrix(y: Tensor, slots: Tensor, outputs: Tensor) -> Tensor:
 
 
 def closest_first(known: Tensor, goal: Tensor, bound: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Raise the bounds `known` (rows, J), until each row passes `goal` (rows, 1) or one fails to.
+    """Tighten the bounds `known` (rows, J), beginning with the closest rival classes.
 
+    A row is done when all its bounds exceed `goal` (rows, 1), or when a tightened one does not.
     `bound(rows, slots)` gives new bounds for those rows, at their slots (rows, RIVALS) of J.
     """
     lower, rows = known.clone(), torch.arange(len(known), device=known.device)

@@ -28,7 +28,7 @@ _NEAR_CEILING, _AT_CEILING = 0.995, 0.999  # shares of the certified loss, of a 
 
 @dataclass
 class _Turn:
-    """One attack's place in a search, and its tally so far."""
+    """One attack within a search, with its successes and its cost so far."""
 
     attack: Attack
     name: str
@@ -79,7 +79,7 @@ class Search:
         return self.subject.scoring.wrong(self.margin)
 
     def absorb(self, other: "Search") -> None:
-        """Take the worse of the two searches' findings on each row, and the other's records."""
+        """Merge another search into this one, keeping the worse finding for each row."""
         worse = other.margin < self.margin
         self.adversarial[worse] = other.adversarial[worse]
         self.margin, self.loss = self.margin.minimum(other.margin), self.loss.maximum(other.loss)

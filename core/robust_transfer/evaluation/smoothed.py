@@ -105,7 +105,7 @@ class _Verdicts:
             self.certified[rows] = self.model.certify(x, y, subject.threat, self._keys(rows))
 
     def judge(self, rows: Tensor, points: Tensor) -> Tensor:
-        """Which of the rows are lost at these points. A proof outranks an abstention."""
+        """Which of the rows are wrong at these points. A tie on a certified row is no error."""
         if not len(rows):
             return self.broken[rows]
         outputs, margins = self._vote(rows, points)
@@ -150,7 +150,7 @@ def _diagnose(subject: Subject, rows: _Verdicts) -> dict[str, str]:
 
 
 def _audit(name: str, beaten: int, chance: float) -> None:
-    """A certificate may fail by chance, but not on many of the few rows that are attacked."""
+    """Raise if attacks beat more certificates than their chance of failure can explain."""
     if beaten and scipy.special.bdtrc(beaten - 1, AUDITED_ROWS, min(chance, 1.0)) < 1e-6:
         raise PluginError(
             f"The certifier {name!r} is unsound: an attack beat a certificate on {beaten} rows."
@@ -165,7 +165,7 @@ def _search(
     rows: Tensor,
     repeat: int,
 ) -> Search:
-    """The attack raises a loss, since a search for errors would stop where the vote is a tie."""
+    """Attack the soft vote's loss. A search for errors would stop as soon as the vote is a tie."""
     task, size = subject.task, max(1, subject.batch_size // ATTACK_DRAWS)
     _, x, _ = next(subject.batches(rows[:1]))
     generator = stream(plan.seed, "soft vote", device=x.device)

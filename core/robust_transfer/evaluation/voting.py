@@ -120,7 +120,7 @@ class Smoothed(nn.Module):
         return best
 
     def needed_share(self, threat: Threat, x: Tensor) -> float:
-        """The certifier's figure, allowing for the inputs' rounding, and at least a majority."""
+        """The share of votes that proves a row. It allows for rounding, and is at least half."""
         exact = x.cpu().double()
         needed = self.certifier.needed_share(with_rounding(threat, exact, x.dtype), exact)
         return 1.0 if math.isnan(needed) else max(needed, 0.5)
@@ -144,9 +144,10 @@ class Smoothed(nn.Module):
     def _tallies(
         self, x: Tensor, keys: Sequence[object] | None, purpose: str, limit: int, active: Tensor
     ) -> Iterator[tuple[Tensor, int, float]]:
-        """At each look: the counts (rows, classes), the sample size and the look's level.
+        """Draw votes, and pause at each sample size that the sequential test looks at.
 
-        The caller clears `active` for the rows that need no more votes.
+        It yields the counts (rows, classes), the sample size and the test's level there. The caller
+        clears `active` for the rows that need no more votes.
         """
         width = outputs_of(self.base, x[:1]).shape[1]
         self._one_logit, classes = width == 1, max(width, 2)

@@ -164,7 +164,7 @@ class LazyRows:
     def outline(self) -> bytes:
         """A hash of which rows these are, and of the values of a few.
 
-        Mending a file that could not be read leaves it as it was, so the run can resume.
+        Replacing a file that could not be read does not change the hash, so the run can resume.
         """
         identity = getattr(self.source, "identity", "")
         parts = (identity.encode(), self.rows.numpy().tobytes(), self.glance.sha256)

@@ -37,7 +37,7 @@ class ArrayRows:
     def read(self, rows: Sequence[int], seed: int) -> Tensor:
         x = _as_tensor(self.array[rows])
         if (whole := self._shared_map()) is not None and hasattr(mmap, "MADV_DONTNEED"):
-            whole.base.madvise(mmap.MADV_DONTNEED)  # or every page read would count as ours
+            whole.base.madvise(mmap.MADV_DONTNEED)  # or the pages read would count as our memory
         return x
 
     @property
@@ -177,7 +177,7 @@ class DatasetRows:
 
 
 def generator_states() -> bytes:
-    """It changes whenever torch, `numpy.random` or `random` draws a number."""
+    """A value that changes whenever torch, `numpy.random` or `random` draws a number."""
     states = (torch.get_rng_state().numpy(), np.random.get_state(), random.getstate())
     return pickle.dumps(states)
 

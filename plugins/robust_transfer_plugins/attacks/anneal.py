@@ -1,8 +1,8 @@
-"""Gradient ascent whose steps start as long as the set is wide, and shrink to nothing.
+"""Gradient ascent whose steps start as long as the threat's set is wide, and shrink to zero.
 
-Long steps cross the small hills of a robust network, and short ones settle on the top. A search
-may also start in a wider ball that narrows to eps, as l1-APGD does (Croce and Hein, 2021): errors
-are easy to find out there, and they point the way to those within reach.
+Long steps cross the small local maxima of a robust network's loss, and short ones converge. A
+search may also start in a wider ball that narrows to eps, as l1-APGD does (Croce and Hein, 2021).
+Errors are easier to find in the wider ball, and they lead towards errors within the threat.
 """
 
 import math
@@ -41,7 +41,7 @@ class Schedule:
 
 
 def restart_schedule(restart: int, steps: int) -> Schedule:
-    """Each kind of run wins on some networks, so restarts take turns among them."""
+    """The schedule of a restart. Each kind is best on some networks, so they take turns."""
     kinds = [(0.5, 1, True), (1, 2, True), (1, 2, False)]
     return Schedule(steps, *kinds[restart % len(kinds)])
 
@@ -86,8 +86,10 @@ class Annealed:
     """
 
     steps: int = 100
+    """The number of gradient steps in each run."""
     restarts: int = 5
-    """Runs in all. Later ones aim at the nearest rival classes, or each side of a regression."""
+    """The total number of runs. Later ones aim at the nearest rival classes, or at each side of a
+    regression."""
 
     example: ClassVar[dict[str, int]] = {"steps": 10, "restarts": 2}
 

@@ -36,17 +36,19 @@ def logit_spread(outputs: Tensor, targeted: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class APGD:
-    """Gradient ascent with momentum that sets its own step size."""
+    """Auto-PGD (Croce and Hein, 2020): gradient ascent that sets its own step size."""
 
     steps: int = 100
+    """The number of gradient steps in each run."""
     loss: Literal["auto", "ce", "dlr", "targeted"] = "auto"
-    """What is climbed. `auto` is the task's loss, or cross-entropy in a search for errors."""
+    """What to maximise: `ce` (cross-entropy), `dlr` or `targeted`. `auto` is the task's loss, or
+    cross-entropy in a search for errors."""
     restarts: int = 1
-    """Runs in all, or for each target."""
+    """The total number of runs. With `targeted`, it is the number for each rival class."""
     targets: int = 9
     """How many rival classes `targeted` tries, nearest first. Regression has two sides to try."""
     draws: int = 1
-    """Passes averaged at each step, for a random model."""
+    """How many passes are averaged at each step. Raise it for a model with random outputs."""
 
     def __post_init__(self) -> None:
         require(
@@ -104,7 +106,7 @@ class APGD:
     def _measure(
         self, problem: AttackProblem, point: Tensor, targets: Tensor | None, best: Best
     ) -> tuple[Tensor, Tensor]:
-        """The climbed value and its gradient. `best` hears of the problem's own loss."""
+        """The attack's objective and its gradient. The problem's own loss is offered to `best`."""
         draws = [self._draw(problem, point, targets) for _ in range(self.draws)]
         loss, value, gradient = (
             sum(parts[1:], parts[0]) / self.draws for parts in zip(*draws, strict=True)

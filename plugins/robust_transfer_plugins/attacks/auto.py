@@ -22,6 +22,7 @@ class RandomSearch:
     """Keep the worst of many random points. It works with any threat."""
 
     draws: int = 100
+    """The number of random points for each row."""
 
     def __post_init__(self) -> None:
         require(self.draws > 0, "draws must be positive.")
@@ -38,7 +39,10 @@ class RandomSearch:
 
 @dataclass(frozen=True)
 class Auto:
-    """Exact for linear models; otherwise a cascade that spends effort where the answer is open."""
+    """The default attack. It is exact for a linear model, and otherwise a cascade of attacks.
+
+    Each stage of the cascade attacks only the rows that are not yet broken or certified.
+    """
 
     thorough: bool = False
     """Add longer searches of every undecided row, for figures that will be published."""

@@ -23,7 +23,8 @@ class Foolbox:
     """Run an attack from Foolbox, and project what it finds onto the threat's set."""
 
     attack: Any = None
-    """A name in `foolbox.attacks`, or from Python an attack object. None: PGD for the norm."""
+    """A name in `foolbox.attacks`, or from Python an attack object. With null, it is Foolbox's PGD
+    for the threat's norm."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for the named attack's constructor."""
 

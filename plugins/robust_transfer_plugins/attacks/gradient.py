@@ -133,10 +133,12 @@ class PGD:
     """Projected gradient ascent that returns the best iterate of all its restarts."""
 
     steps: int = 10
+    """The number of gradient steps in each run."""
     step_size: float | None = None
-    """In the units of eps. None: 2.5 · eps / steps."""
+    """The length of a step, in the units of eps. With null, it is 2.5 · eps / steps."""
     restarts: int = 1
-    """Runs in all. In a search for errors, later ones aim at the nearest rival classes in turn."""
+    """The total number of runs. In a search for errors, later ones aim at the nearest rival classes
+    in turn."""
     random_start: bool = False
     """Whether the first run starts at a random point too. In training it does by default."""
 
@@ -162,7 +164,7 @@ class PGD:
         return []
 
     def training_defaults(self) -> dict[str, object]:
-        """One step from a random point is too short to reach the far side of the set."""
+        """Start at a random point, unless a single step from there could not cross the set."""
         return {"random_start": self.steps > 1}
 
     def continuation(self) -> Attack:
@@ -188,7 +190,7 @@ class PGD:
         target = nearest[:, restart % nearest.shape[1], None]
 
         def aimed(point: Tensor) -> Tensor:
-            """Valued by the smallest margin, but steered by the target's."""
+            """The value is minus the smallest margin, and the gradient is the target margin's."""
             margins = problem.margins(point)
             steer = margins.gather(1, target)[:, 0]
             return -margins.detach().amin(dim=1) - (steer - steer.detach())

@@ -24,12 +24,12 @@ _RUGGED = 0.12
 
 @dataclass(frozen=True)
 class Halving:
-    """Probe every (row, class) pair briefly, then restart wherever an error is within reach."""
+    """Attack each pair of row and rival class briefly, then restart on those nearest an error."""
 
     effort: int = 1
     """Multiplies the number of restarts, and how many pairs get them."""
     steps: int = 25
-    """The length of a restart."""
+    """The number of gradient steps in a restart."""
     targets: int = 100
     """The most rival classes that are probed for a row, nearest first."""
 
@@ -70,7 +70,7 @@ class Halving:
 
 
 class _Race:
-    """Pairs are numbered by rival first, so that every row's nearest rival is tried first."""
+    """The state of the search. Pairs are ordered so that every row's nearest rival comes first."""
 
     def __init__(self, problem: AttackProblem, targets: int) -> None:
         self.problem = problem
@@ -96,7 +96,7 @@ class _Race:
         return self.gaps.view(-1, rows).argmin(dim=0) * rows + self.rows[:rows]
 
     def run(self, pairs: Tensor, schedule: Schedule, start: str) -> float:
-        """Search each pair once. Returns how far nine in ten landed from their earlier best."""
+        """Attack each pair once. Returns the 90th percentile of how far the pairs' gaps changed."""
         size, moves = self.problem.batch_size or len(self.problem.x), []
         while len(pairs := self.undecided(pairs)):
             chunk, pairs = pairs[:size], pairs[size:]

@@ -26,11 +26,13 @@ class Placeable(Protocol):
 
 @dataclass(frozen=True)
 class PatchSearch:
-    """Rank every place and rival class by the model's slope, then climb inside the best ones."""
+    """Rank pairs of place and rival class by the model's gradient, then attack the best pairs."""
 
     tries: int = 2
-    """Pairs of place and rival. The first is the exact worst case of a linear model's margin."""
+    """How many pairs of place and rival class to attack. For a linear model, the first pair gives
+    the exact worst margin."""
     steps: int = 4
+    """The number of gradient steps on the patch's pixels, for each pair."""
 
     def __post_init__(self) -> None:
         require(self.tries > 0 and self.steps > 0, "tries and steps must be positive.")
@@ -53,7 +55,7 @@ class PatchSearch:
             forecasts.append(goals.gather(1, aim[:, None]) + gains)
         places, forecast = forecasts[0].shape[1], torch.cat(forecasts, dim=1)
         order = forecast.argsort(dim=1, descending=True, stable=True)
-        # Slopes see only so far, and nothing where they vanish, so every second try is random.
+        # A gradient is only a local guide, and may vanish, so every second try is random.
         chance = torch.empty_like(forecast).uniform_(generator=problem.generator)
         shuffled = chance.scatter(1, order[:, : (self.tries + 1) // 2], 2.0).argsort(dim=1)
         for turn in range(min(self.tries, 2 * order.shape[1])):
@@ -102,7 +104,7 @@ def _goals(problem: AttackProblem, point: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _aimed(problem: AttackProblem, aim: Tensor, point: Tensor) -> Tensor:
-    """Valued by the loss, but steered by one goal."""
+    """A function with the value of the loss, and the gradient of one goal."""
     loss, goals = _goals(problem, point)
     steer = goals.gather(1, aim[:, None])[:, 0]
     return loss.detach() + (steer - steer.detach())

@@ -1,4 +1,4 @@
-"""A threat's set around fixed inputs, with what every step needs worked out once."""
+"""A threat's set around fixed inputs, with the values that every step needs computed once."""
 
 from dataclasses import dataclass, fields, replace
 from inspect import isfunction
@@ -86,7 +86,7 @@ class AllowedSet:
         return self.project(point + share * self.threat.ascent(point, gradient.nan_to_num(0.0)))
 
     def hasten(self, point: Tensor, gradient: Tensor, share: float, spare: Tensor) -> Tensor:
-        """`advance` at the least cost: it may overwrite `spare`, and may project less closely."""
+        """A faster `advance`, which may overwrite `spare` and may project less closely."""
         return self.advance(point, gradient, share)
 
     def select(self, rows: Tensor) -> Self:
@@ -133,7 +133,7 @@ class Round(AllowedSet):
         return self._fit(self._stepped(point, gradient, share, torch.empty_like(point)))
 
     def hasten(self, point: Tensor, gradient: Tensor, share: float, spare: Tensor) -> Tensor:
-        """Clip, then shrink. The whole budget is used, if not in quite the best way."""
+        """Clip to the domain, then shrink into the ball. That is cheaper than projecting."""
         change = self._stepped(point, gradient, share, spare).clamp_(self.down, self.up)
         shrink = (self.threat.eps**2 / _squared_length(change)).nan_to_num(1.0).clamp(max=1).sqrt()
         return torch.addcmul(self.x, change, shrink, out=change).clamp_(self.lower, self.upper)

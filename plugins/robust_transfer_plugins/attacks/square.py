@@ -20,7 +20,7 @@ _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
 class Walk:
-    """One point a row, which takes every proposed move that does not lower its loss."""
+    """A random search with one point for each row. Only moves that lower the loss are refused."""
 
     def __init__(
         self, problem: AttackProblem, rows: Tensor, settled: Tensor, start: Tensor | None = None
@@ -66,10 +66,15 @@ class Walk:
 
 @dataclass(frozen=True)
 class Square:
-    """Change one square of the input at random, and keep the change if the loss rises."""
+    """Square Attack (Andriushchenko et al., 2020), which needs no gradients.
+
+    It changes one square of the input at random, and keeps the change if the loss rises.
+    """
 
     queries: int = 5000
+    """The most forward passes for each row, in each run."""
     restarts: int = 1
+    """The total number of runs."""
     first_area: float = 0.8
     """The share of the input that the first squares cover."""
     together: int = 1

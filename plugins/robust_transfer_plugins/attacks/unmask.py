@@ -31,10 +31,11 @@ _RERUNS = ((800, 0.75, 1 / 2), (2500, 0.4, 1 / 6))
 
 @dataclass(frozen=True)
 class Unmask:
-    """Try a search without gradients on a few rows, and on all of them if it makes headway."""
+    """Search without gradients on a few rows, and on all rows if the gradients prove masked."""
 
     effort: int = 1
-    """Multiplies the number of sweeps and queries, and how far from an error a row may be."""
+    """Multiplies the number of sweeps and queries, and lets the search take on rows that are
+    further from an error."""
 
     def __post_init__(self) -> None:
         require(self.effort > 0, "effort must be positive.")
@@ -53,7 +54,7 @@ class Unmask:
             hunt.sweep(tried[gains > 3 * _WORTHWHILE], self.effort)
             hunt.square(hunt.on_plateaus(), 1000 * self.effort)
             return hunt.best.point
-        # Sweeps climb the nearest hill. Square starts afresh, and may find a higher one.
+        # Sweeps find a local maximum. Square starts afresh, and may find a higher one.
         reach, rows = 4 * self.effort * headway, hunt.nearest(math.inf)
         count = max(_TRIAL_ROWS, len(hunt.nearest(reach)))
         wins = hunt.square(rows[:count], 250 * self.effort)
@@ -70,7 +71,11 @@ class Unmask:
 
 
 class _Hunt:
-    """Gains are shares of a row's clean margin, or else of the mean rise in the loss so far."""
+    """The state of the search without gradients.
+
+    A gain is measured as a share of the row's clean margin. In a search for a high loss, it is a
+    share of the mean rise in the loss so far.
+    """
 
     def __init__(self, problem: AttackProblem) -> None:
         self.problem = problem

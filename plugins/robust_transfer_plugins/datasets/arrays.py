@@ -38,23 +38,33 @@ _PAIRS = (("x_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_data", "{}_target"), ("{}_ima
 
 @dataclass(frozen=True, kw_only=True)
 class Arrays(Streamable, Labelled):
-    """Arrays `x`, `y`, and optionally `task`, `split`, `group` or `time`, one entry a row."""
+    """Arrays `x` and `y`, and optionally `task` and one of `split`, `group` and `time`.
+
+    Each has one entry for each row. Give them together in `path`, or one by one. Each of the six
+    keys takes an .npy or IDX file, or from Python a tensor, an array or a DataFrame.
+    """
 
     path: Path | None = None
-    """An .npz file of those arrays."""
+    """An .npz file that holds the arrays."""
     keys: Mapping[str, str] | None = None
-    """The file's own names for them, as in {x: images, y: digits}."""
+    """The file's own names for the arrays, as in `{x: images, y: digits}`."""
     x: Path | Any = None
-    """An .npy or IDX file, or from Python a tensor, array or DataFrame. Likewise the next five."""
+    """The inputs."""
     y: Path | Any = None
+    """The labels."""
     task: Path | Any = None
+    """The name or number of each row's task."""
     split: Path | Any = None
+    """Marks each row as `train`, `validation` or `test`."""
     group: Path | Any = None
+    """Each row's group. The rows of one group stay on one side of the target's split."""
     time: Path | Any = None
+    """Each row's time. The target trains on its earliest rows, and is tested on later ones."""
     dataset: Any = None
     """From Python, a torch Dataset of (x, y) or (x, y, task), a DataLoader or a data module."""
     layout: Literal["auto", "channels_first", "channels_last", "as_is"] = "auto"
-    """Images become (channels, height, width). `as_is` keeps any shape."""
+    """The order of the axes: `channels_first` or `channels_last` for images, which become
+    (channels, height, width). `auto` goes by the shape. `as_is` keeps any shape."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

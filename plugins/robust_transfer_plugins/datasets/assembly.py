@@ -1,4 +1,4 @@
-"""From labelled rows to tasks. It comes before any input is read, so only used rows are held."""
+"""Assigning labelled rows to tasks. It happens before inputs are read, so unused ones never are."""
 
 import hashlib
 from collections import Counter
@@ -86,21 +86,25 @@ class Assembly(Splitting):
     """The settings that all datasets of labelled rows share."""
 
     target_task: str | None = None
-    """Needed when there are several tasks."""
+    """The task to learn. It is needed when there are several tasks."""
     source_tasks: tuple[str, ...] | None = None
-    """None: every other task."""
+    """The tasks to transfer from. With null, they are all the other tasks."""
     source_size: int | None = None
     """The most rows to use from each source."""
     classes: Classes | None = None
-    """The classes to keep. An inner list merges its classes into one."""
+    """The classes to keep. An inner list merges its classes: `[[3, 4, 5], [6, 7]]` makes two."""
     class_groups: Mapping[str, Classes] | None = None
-    """Makes tasks from one labelled set: each task's name, and its classes."""
+    """Makes tasks from one labelled set, by giving each task's name and its classes, as in
+    `{animals: [cat, dog], vehicles: [ship, truck]}`."""
     augment: Augmentation | None = None
+    """Random changes to the training rows."""
     test_only: bool = False
-    """Test on every row, unless training rows are marked or given a size. `evaluate` sets it."""
+    """Test on every row, unless training rows are marked or given a size. The command `evaluate
+    CONFIG` sets it, and `run` refuses it."""
     unlabelled: Literal["rest"] | Path | Any = None
-    """More inputs of the target, in a form that `predict` takes. Or `rest`, for the rows that the
-    split leaves unused. With either, a table's rows with an empty label are unlabelled too."""
+    """Unlabelled inputs of the target, in any form that `predict` takes, or `rest` for the rows
+    that the split leaves unused. With either, a table's rows with an empty label are unlabelled
+    too."""
     unlabelled_size: int | None = None
     """The most unlabelled rows to use."""
 
@@ -287,7 +291,7 @@ class Assembly(Splitting):
         return tuple(used), tuple(held)
 
     def _capped(self, part: Part, seed: int) -> Part:
-        """At most `source_size` rows. Under one seed, sources with the same inputs keep them."""
+        """At most `source_size` rows. Sources with the same inputs keep the same rows."""
         if self.source_size is None:
             return part
         return part.select(np.sort(shuffled(np.arange(len(part.rows)), seed)[: self.source_size]))

@@ -15,6 +15,8 @@ from robust_transfer.errors import require
 
 @dataclass(frozen=True)
 class Augmentation:
+    """Random changes to training rows. `noise` suits any numbers; the other keys need images."""
+
     shift: int = 0
     """The most pixels that an image moves along each axis."""
     rotate: float = 0
@@ -22,7 +24,8 @@ class Augmentation:
     flip: bool = False
     """Mirror half of the images, left to right."""
     noise: float = 0
-    """Gaussian noise, in each feature's standard deviation over the rows being trained on."""
+    """The size of added Gaussian noise, in standard deviations of each feature over the training
+    rows. Categories get none."""
     crop: int = 0
     """Pad each side of an image with this many black pixels, and crop it back at random."""
     cutout: int = 0

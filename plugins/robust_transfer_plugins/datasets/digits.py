@@ -15,19 +15,23 @@ class Digits:
     """8×8 digits in [0, 1]. Each task asks which of two groups of digits an image belongs to."""
 
     sources: int = 32
+    """The number of source tasks. Each splits the ten digits into two groups in its own way."""
     source_size: int = 1200
-    """Images that every source labels. The target never sees them."""
+    """The number of images that the sources label. The target never sees them."""
     train_size: int = 40
+    """The number of the target's training images."""
     validation_size: int = 0
+    """The number of the target's validation images."""
     target: tuple[int, ...] | None = None
-    """The digits of the target's positive class. None: five, drawn with the seed."""
+    """The digits of the target's positive class. With null, five are drawn with the seed."""
     held_out_share: float = 0.0
     """The share of the remaining images that is kept for held-out tasks, and not for testing.
     With 0, held-out tasks take a fifth of the sources' images."""
     test_size: int | None = None
-    """None: all the images that are left. It may be 0."""
+    """The number of test images, which may be 0. With null, it is all that are left."""
     share_images: bool = True
-    """False deals the `source_size` images out, so that the sources are independent."""
+    """With true, every source labels the same images. With false, the images are divided among the
+    sources, which makes the sources independent."""
 
     def __post_init__(self) -> None:
         require(

@@ -20,7 +20,9 @@ from robust_transfer_plugins.datasets.names import Array
 @dataclass(frozen=True, kw_only=True)
 class Streamable(Assembly):
     stream: bool | None = None
-    """Read inputs when they are needed, instead of holding them. None: if they are over 1 GiB."""
+    """With true, inputs are read when they are needed. With false, they are held in memory. With
+    null, they are streamed if they take over 1 GiB, except for a part of the target of up to 64
+    MiB."""
 
     def streams(self, rows: int, shape: Sequence[int], itemsize: int) -> bool:
         if self.stream is not None:
@@ -46,7 +48,7 @@ class Streamable(Assembly):
     def with_unlabelled(
         self, tasks: Tasks, source: RowSource, rows: Array | int, generator: torch.Generator
     ) -> Tasks:
-        """The tasks with these rows of the source, or with all of that many, as unlabelled ones."""
+        """The tasks with unlabelled rows from the source. `rows` is indices, or a count of all."""
         rows = self.some_unlabelled(np.arange(rows) if isinstance(rows, int) else rows, generator)
         lazy = LazyRows(source, torch.tensor(rows), generator.initial_seed())
         unlabelled = Task.without_labels(cast(Tensor, lazy))

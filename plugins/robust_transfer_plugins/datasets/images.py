@@ -20,9 +20,10 @@ _EXPECTED = "Images go in class/file or task/class/file, optionally under train 
 
 @dataclass(frozen=True, kw_only=True)
 class Images(Pictures):
-    """A folder or zip of `task/class/file` or `class/file`."""
+    """Image files in a folder or a zip, laid out as `task/class/file` or `class/file`."""
 
     path: Path
+    """The folder or the zip file."""
 
     @contextmanager
     def album(self) -> Iterator[Album]:

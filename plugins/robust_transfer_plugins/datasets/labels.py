@@ -15,8 +15,10 @@ MOST_INFERRED_CLASSES = 20
 @dataclass(frozen=True, kw_only=True)
 class Labelled(Assembly):
     kind: Literal["auto", "classification", "regression"] = "auto"
+    """`classification` or `regression`. `auto` takes text, two values, or up to 20 whole numbers as
+    classes. An integer array may have any number of classes up to half its rows."""
     threshold: float | None = None
-    """Makes two classes of a numeric label: below this, and at least this."""
+    """Cuts a numeric label into two classes: below this, and at least this."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,7 +29,7 @@ DIGITS = tuple("0123456789")
 @dataclass(frozen=True, kw_only=True)
 class NamedSet(Pictures):
     path: Path | None = None
-    """The folder of its files. None: a cache, filled through torchvision."""
+    """The folder of the set's files. With null, torchvision downloads them into a cache."""
 
     title: ClassVar[str]
     files: ClassVar[str]

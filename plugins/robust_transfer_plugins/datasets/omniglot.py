@@ -26,33 +26,41 @@ _DOWNLOADS = ({"background": True}, {"background": False})
 
 @dataclass(frozen=True, kw_only=True)
 class Omniglot:
-    """Background alphabets are the sources. The target is an episode within one other alphabet.
+    """Handwritten characters. The background alphabets are the sources.
 
-    Ink is 1 and paper is 0.
+    The target is an episode: a few characters of one other alphabet. Ink is 1 and paper is 0.
     """
 
     path: Path | None = None
-    """The folder of images_background and images_evaluation, zipped or not. None: download."""
+    """The folder of `images_background` and `images_evaluation`, zipped or not. With null,
+    torchvision downloads them."""
     ways: int | None = 5
-    """Characters in the episode. None: the whole alphabet."""
+    """The number of characters in the episode. With null, it is the whole alphabet."""
     shots: int = 5
+    """The number of training drawings of each character."""
     validation_shots: int = 0
+    """The number of validation drawings of each character."""
     queries: int | None = None
-    """Test drawings for each character. None: all that are left of the 20."""
+    """The number of test drawings of each character. With null, it is all that are left of the
+    20."""
     episode: int = 0
-    """Draws the alphabet, characters and drawings. It leaves the sources as they are."""
+    """Which episode to draw: its alphabet, characters and drawings. The sources do not change."""
     alphabet: str | None = None
-    """The target's alphabet. None: each episode takes the next, in an order set by the seed."""
+    """The target's alphabet. With null, each episode takes the next, in an order that the seed
+    sets."""
     sources: int | None = None
-    """How many background alphabets to use, drawn with the seed. None: all."""
+    """How many background alphabets to use, drawn with the seed. With null, all are used."""
     rotations: bool = False
     """Add each source turned by 90, 180 and 270 degrees, as three more tasks."""
     held_out: int = 0
-    """Background alphabets that are never sources. They are the same for every seed."""
+    """How many background alphabets to keep out of the sources. They are the same for every
+    seed."""
     targets: Literal["evaluation", "held_out"] = "evaluation"
     """Where episodes come from. Tune on `held_out`, and report on `evaluation`."""
     size: int = 28
+    """The side, in pixels, that the images are resized to."""
     augment: Augmentation | None = None
+    """Random changes to the training images."""
 
     def __post_init__(self) -> None:
         require(self.ways is None or self.ways > 1, "ways must be at least 2.")

@@ -36,13 +36,15 @@ Album = tuple[Rows, Callable[[int], "Image"]]
 @dataclass(frozen=True, kw_only=True)
 class Pictures(Streamable):
     size: int | tuple[int, int] | None = None
-    """A side, or [height, width], to resize to. None: the most common size, up to 256."""
+    """A side, or [height, width], that every image is stretched to. With null, it is the most
+    common size, up to 256 a side."""
     crop: int | None = None
     """Keep only the central square of this side, before resizing."""
     channels: Literal[1, 3] | None = None
-    """None: 3 if the images have colour."""
+    """1 for grey or 3 for colour. With null, it is 3 if the images have colour."""
     source: Dataset | None = None
-    """Another set of images, whose tasks become sources. It is resized to match."""
+    """Another set of images, whose tasks become sources. It is resized to match, and has its own
+    `crop`, `classes` and `source_size`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

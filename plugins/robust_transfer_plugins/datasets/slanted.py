@@ -19,10 +19,13 @@ class SlantedDigits:
     slant: float = 0.2
     """How far a row of pixels moves sideways, for each pixel of height."""
     decoys: int = 0
-    """Further sources that teach nothing: the upright digits, with their pixels shuffled."""
+    """The number of further sources that teach nothing, because their pixels are shuffled."""
     source_size: int = 800
+    """The number of upright images in the source."""
     train_size: int = 40
+    """The number of the target's training images."""
     validation_size: int = 0
+    """The number of the target's validation images."""
 
     def __post_init__(self) -> None:
         require(abs(self.slant) <= 1, "slant must lie between -1 and 1.")

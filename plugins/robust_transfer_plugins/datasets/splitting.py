@@ -47,14 +47,23 @@ class Split:
 
 @dataclass(frozen=True, kw_only=True)
 class Splitting:
+    """How many of the target's rows train, validate and test.
+
+    Give at most one of `train_size`, `train_fraction` and `shots`. With none, the training rows are
+    those marked `train`, or else half of the rows.
+    """
+
     train_size: int | None = None
-    """Target rows to train on. With no size: those marked `train`, or else half of them."""
+    """The number of training rows."""
     train_fraction: float | None = None
+    """The share of the rows to train on."""
     shots: int | None = None
-    """Training rows for each class."""
+    """The number of training rows of each class."""
     validation_size: int = 0
+    """The number of validation rows."""
     test_size: int | None = None
-    """None: all the rows that are left. 0: no test rows, and by default every row trains."""
+    """The number of test rows. With null, it is all that are left. With 0 there are none, and by
+    default every row trains."""
 
     def __post_init__(self) -> None:
         sizes = (self.train_size, self.train_fraction, self.shots)
@@ -149,7 +158,10 @@ class Splitting:
         return Split(train, validation, test, method)
 
     def _by_blocks(self, order: Array, keys: Array, what: str) -> Split:
-        """In the order of the keys. A block that straddles a boundary loses its far part."""
+        """Split in the order of the keys, so that rows with equal keys stay on one side.
+
+        Where a size falls inside a block of equal keys, the rest of that block is not used.
+        """
         require(self.shots is None, f"data.shots cannot go with a split by {what}.")
         rest = order[np.argsort(keys[order], kind="stable")]
         parts = []

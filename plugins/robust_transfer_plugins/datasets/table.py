@@ -37,34 +37,44 @@ class Table(Dialect, Labelled):
     """CSV, TSV, Parquet or Excel. Every column with no other role is a feature."""
 
     path: Path | DataFrame | Mapping[str, Path | DataFrame] | tuple[Path, ...] | None = None
-    """A file; or, for one file a task, a folder, a list, or a mapping from the tasks' names.
-    From Python, a DataFrame can stand for any file."""
+    """One file. If each task has its own file, give a folder, a list, or a mapping such as `{north:
+    a.csv, south: b.xlsx}`. From Python, a DataFrame can stand for any file."""
     frame: Any = None
     """Another place to give a DataFrame, or a mapping from tasks' names to DataFrames."""
     label_column: str
+    """Required: the column to predict."""
     task_column: str | None = None
+    """The column that names each row's task, such as its site."""
     split_column: str | None = None
-    """Marks rows as train, validation or test."""
+    """A column that marks each row as `train`, `validation` or `test`."""
     group_column: str | None = None
-    """Rows of one group stay on one side of the target's split."""
+    """A column such as a patient's id. The rows of one group stay on one side of the target's
+    split."""
     time_column: str | None = None
-    """The target trains on its earliest rows, and is tested on later ones."""
+    """A column of times. The target trains on its earliest rows, and is tested on later ones."""
     time_format: str | None = None
-    """Such as %d/%m/%Y. None: numbers or ISO dates."""
+    """How the times are written, such as `%d/%m/%Y`. With null, they are numbers or ISO dates."""
     columns: tuple[str, ...] | None = None
-    """The features. None: all other columns."""
+    """The columns to use as features. With null, they are all that have no other role."""
     drop: tuple[str, ...] = ()
+    """Columns to leave out of the features."""
     categorical: tuple[str, ...] = ()
     """Columns to encode as categories even if they look like numbers."""
     missing: Literal["error", "impute", "drop"] = "error"
+    """What to do about a missing value. `error` stops, and names the row and column. `drop` leaves
+    the row out. `impute` fills in the median or the most common category."""
     missing_values: tuple[str, ...] = table_cells.MISSING
-    """What stands for a missing value, besides an empty cell."""
+    """What stands for a missing value, besides an empty cell. A task may still have such a name."""
     duplicates: Literal["keep", "drop"] = "keep"
+    """`keep` uses every row. `drop` keeps only the first row with given features in each task, and
+    removes the target's rows from the sources."""
     decimal: Literal["auto", "point", "comma", ".", ","] = "auto"
+    """The decimal mark, `point` or `comma`, for text in which `1.234` could be either. Cells that
+    are stored as numbers keep their values."""
     match_case: bool = False
     """Whether labels, tasks and categories that differ only in letter case are different."""
     max_categories: int | None = None
-    """Each column keeps this many of its most common categories. The rest encode as all zeros."""
+    """Each column keeps this many of its most common categories. The rest are encoded as zeros."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

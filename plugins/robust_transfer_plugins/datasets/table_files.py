@@ -67,9 +67,9 @@ class Dialect:
     """How the file is written. Each setting is needed only where the file leaves it open."""
 
     delimiter: str | None = None
-    """One character, `tab`, or `space` for any run of blanks."""
+    """What separates the cells: one character, `tab`, or `space` for any run of blanks."""
     sheet: str | None = None
-    """Of an Excel file."""
+    """The sheet to read from an Excel file."""
     header: tuple[str, ...] | None = None
     """The names of the columns, for a text or Excel file that has none."""
 

@@ -156,7 +156,10 @@ def _codes(table: Columns, name: str, *, stem: bool = False) -> Array:
 
 
 def _in_target(test: Array, train: Array) -> tuple[int, str]:
-    """How many test rows share a subject within the target, and with what. 0 if too few do."""
+    """How many test rows share a subject with another target row, and that row's description.
+
+    The count is 0 if it is too small to matter.
+    """
     seen, known = int(np.isin(test, train).sum()), test[~np.isnan(test)]
     if could_shift_bracket(seen / len(test), len(test)):
         return seen, "a training row"

@@ -41,9 +41,10 @@ class MarginLoss:
 
 @dataclass(frozen=True)
 class Ramp(MarginLoss):
-    """clip(1 − m / gamma, 0, 1): bounded and Lipschitz, but flat on mistakes."""
+    """clip(1 − m / gamma, 0, 1) of the margin m: bounded and Lipschitz, but flat on errors."""
 
     gamma: float = 1.0
+    """The margin from which the loss is 0."""
 
     def __post_init__(self) -> None:
         require(0 < self.gamma < math.inf, "gamma must be positive.")
@@ -57,7 +58,7 @@ class Ramp(MarginLoss):
 
 @dataclass(frozen=True)
 class Hinge(MarginLoss):
-    """max(0, 1 − m)."""
+    """max(0, 1 − m) of the margin m."""
 
     def of_margin(self, margin: Tensor) -> Tensor:
         return (1 - margin).clamp_min(0)
@@ -71,7 +72,7 @@ class Hinge(MarginLoss):
 
 @dataclass(frozen=True)
 class SquaredHinge(MarginLoss):
-    """max(0, 1 − m)²."""
+    """max(0, 1 − m)² of the margin m."""
 
     def of_margin(self, margin: Tensor) -> Tensor:
         return (1 - margin).clamp_min(0).square()
@@ -85,7 +86,7 @@ class SquaredHinge(MarginLoss):
 
 @dataclass(frozen=True)
 class Sigmoid(MarginLoss):
-    """1 / (1 + exp(m)): bounded, Lipschitz and smooth, but not convex."""
+    """1 / (1 + exp(m)) of the margin m. It is bounded, Lipschitz and smooth, but not convex."""
 
     def of_margin(self, margin: Tensor) -> Tensor:
         return torch.sigmoid(-margin)
@@ -96,7 +97,7 @@ class Sigmoid(MarginLoss):
 
 @dataclass(frozen=True)
 class Logistic(MarginLoss):
-    """log(1 + exp(−m)). With many classes it sums over the rivals, and is cross-entropy."""
+    """log(1 + exp(−m)) of the margin m. With many classes it is softmax cross-entropy."""
 
     def value(self, scores: Tensor, kind: TaskKind) -> Tensor:
         guide = self.guide(scores, kind)

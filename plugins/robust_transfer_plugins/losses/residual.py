@@ -58,7 +58,7 @@ def _size(scores: Tensor, kind: TaskKind) -> Tensor:
 
 @dataclass(frozen=True)
 class Absolute(ResidualLoss):
-    """|r|."""
+    """The absolute value |r| of the residual."""
 
     def of_size(self, size: Tensor) -> Tensor:
         return size
@@ -72,7 +72,7 @@ class Absolute(ResidualLoss):
 
 @dataclass(frozen=True)
 class Squared(ResidualLoss):
-    """r²."""
+    """The square r² of the residual."""
 
     def of_size(self, size: Tensor) -> Tensor:
         return size.square()
@@ -86,9 +86,10 @@ class Squared(ResidualLoss):
 
 @dataclass(frozen=True)
 class Huber(ResidualLoss):
-    """r² / 2 up to the threshold, and linear beyond it."""
+    """r² / 2 for a residual r up to the threshold, and linear beyond it."""
 
     threshold: float = 1.0
+    """The size of residual at which the loss turns from quadratic to linear."""
 
     def __post_init__(self) -> None:
         require(0 < self.threshold < math.inf, "threshold must be positive.")

@@ -28,14 +28,14 @@ class _Mixture:
 
 @dataclass(frozen=True)
 class SquaredL2(_Mixture):
-    """‖w‖²."""
+    """The squared Euclidean norm ‖w‖² of the weights."""
 
     l1_ratio = 0.0
 
 
 @dataclass(frozen=True)
 class L1(_Mixture):
-    """‖w‖₁. It is not strongly convex."""
+    """The sum ‖w‖₁ of the weights' absolute values. It is not strongly convex."""
 
     l1_ratio = 1.0
 
@@ -45,6 +45,7 @@ class ElasticNet(_Mixture):
     """(1 − l1_ratio) ‖w‖² + l1_ratio ‖w‖₁."""
 
     l1_ratio: float = 0.5
+    """The weight of the l1 norm in the mixture, from 0 to 1."""
 
     def __post_init__(self) -> None:
         require(0 <= self.l1_ratio <= 1, "l1_ratio must lie between 0 and 1.")

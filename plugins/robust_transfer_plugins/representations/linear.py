@@ -14,6 +14,7 @@ class Identity:
     """The inputs themselves, so that the model is linear."""
 
     normalize: bool = False
+    """Whether to standardise the inputs first."""
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         return nn.Flatten()
@@ -24,11 +25,12 @@ class Identity:
 
 @dataclass(frozen=True)
 class LinearSubspace:
-    """B x, for a matrix B with orthonormal rows."""
+    """A linear map B x, where the matrix B has orthonormal rows."""
 
     features: int | None = None
-    """None: 8, or all the inputs if there are fewer."""
+    """The number of rows of B. With null, it is 8, or the number of inputs if that is smaller."""
     normalize: bool = False
+    """Whether to standardise the inputs first."""
 
     def __post_init__(self) -> None:
         require(self.features is None or self.features > 0, "features must be positive.")

@@ -13,16 +13,21 @@ from robust_transfer.nn import Normalize, Sum, limit_layer_norms, lipschitz_boun
 @dataclass(frozen=True, kw_only=True)
 class Network:
     features: int | None = 64
-    """The width of the last, fully connected layer. None leaves that layer out."""
+    """The width of the last, fully connected layer. With null, that layer is left out."""
     normalize: bool = True
+    """Whether to standardise the inputs first. The statistics come from the sources, or from the
+    target's training rows where no source is used."""
     batch_norm: bool = False
+    """Whether to add batch normalisation to each layer."""
     norm_limit: float | None = None
-    """A limit on the operator norm of every layer."""
+    """A limit on the operator norm of every layer, which is enforced after each step."""
     init_std: float | None = None
-    """One deviation for the first weights of all layers, in place of torch's, which shrinks with
-    a layer's inputs. With batch_norm, wide and narrow layers then suit one learning rate."""
+    """One standard deviation for the initial weights of all layers. With null, torch's default
+    applies, which is smaller for layers with more inputs. With `batch_norm`, one deviation lets one
+    learning rate suit both wide and narrow layers."""
     clip: tuple[float, float] | None = None
-    """Clip raw inputs to this range first. Changes to values well outside it then do nothing."""
+    """Clip raw inputs to this range first, so that changes to values well outside it do nothing. It
+    needs `normalize: false`."""
 
     def __post_init__(self) -> None:
         sizes = (self.features, *getattr(self, "hidden", ()), *getattr(self, "channels", ()))
@@ -90,9 +95,10 @@ def _as_image(shape: tuple[int, ...]) -> tuple[list[nn.Module], tuple[int, ...]]
 
 @dataclass(frozen=True)
 class MLP(Network):
-    """Fully connected layers."""
+    """Fully connected ReLU layers."""
 
     hidden: tuple[int, ...] = (64,)
+    """The width of each layer before the last."""
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         sizes = (math.prod(shape), *self.hidden)
@@ -105,13 +111,14 @@ class CNN(Network):
     """Convolutions, then one fully connected layer."""
 
     channels: tuple[int, ...] = (16, 32)
+    """The number of output channels of each convolution."""
     strides: tuple[int, ...] | None = None
-    """None: 1 if there are `pools`. Else halve the image wherever that leaves 4 pixels a side, in
-    the last layers first."""
+    """The stride of each convolution. With null, it is 1 if there are `pools`. Otherwise the last
+    layers halve the image, for as long as that leaves 4 pixels a side."""
     kernels: tuple[int, ...] | None = None
-    """The side of each convolution, an odd number. None: 3."""
+    """The side of each convolution's kernel, an odd number. With null, it is 3."""
     pools: tuple[int, ...] | None = None
-    """The side of a max-pooling after each convolution. 1 is none."""
+    """The side of the max-pooling after each convolution. 1 means no pooling."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,6 +149,7 @@ class ResNet(Network):
     """One residual block for each entry of `channels`; all but the first halve the image."""
 
     channels: tuple[int, ...] = (16, 32)
+    """The number of channels in each residual block."""
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         require(self.channels, "representation.channels cannot be empty.")
@@ -170,7 +178,9 @@ class PreActResNet(Network):
     blocks: int = 2
     """Residual blocks in each group."""
     features: int | None = None
+    """The width of a fully connected layer after the average pooling. With null, there is none."""
     batch_norm: bool = True
+    """Whether to add batch normalisation before each ReLU."""
 
     def build(self, shape: tuple[int, ...]) -> nn.Module:
         require(self.channels and self.blocks > 0, "channels and blocks cannot be empty or zero.")

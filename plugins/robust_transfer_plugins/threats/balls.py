@@ -16,16 +16,23 @@ from robust_transfer_plugins.threats import features, geometry
 
 @dataclass(frozen=True)
 class NormBall:
+    """Allows every x′ in the domain with ‖(x′ − x) / scale‖ ≤ eps."""
+
     eps: float
+    """Required: the largest norm that a change may have."""
     domain: features.Domain = None
+    """The range that inputs stay in: a pair such as `[0, 1]`, or a pair for each channel or
+    feature. Data outside it are refused. With null, there is no limit."""
     scale: tuple[float, ...] | Mapping[str, float] | None = None
-    """Each feature's multiple of eps, in order or by name. Zero fixes a feature."""
+    """Each feature's multiple of eps, as a list or by name. A feature with 0 cannot change."""
     fixed: tuple[str, ...] | None = None
-    """Features that cannot change. None: the dataset's choice, such as encoded categories."""
+    """The features or categorical columns that cannot change. With null, they are those that the
+    dataset marks, such as encoded categories. A list replaces that default."""
     units: Literal["raw", "std"] = "raw"
-    """`std` measures eps in each feature's standard deviation."""
+    """`raw` measures eps in the data's own units. `std` measures it in each feature's standard
+    deviation over the source rows, or without sources over the target's training rows."""
     scale_origin: str | None = None
-    """Filled in by a run: the rows whose standard deviations went into `scale`."""
+    """A run fills this in. It names the rows whose standard deviations went into `scale`."""
 
     norm: ClassVar[float]
     label: ClassVar[str]

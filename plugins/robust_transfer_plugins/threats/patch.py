@@ -21,10 +21,11 @@ class Patch:
     """One rectangle of pixels, anywhere in the image, may take any values in the domain."""
 
     size: int | tuple[int, int]
-    """Its side, or its height and width."""
+    """Required: the patch's side in pixels, or [height, width]."""
     domain: features.Domain = (0.0, 1.0)
+    """The range of the pixels' values, and so of those in the patch."""
     channels: int | None = None
-    """Filled in by a run, for the covering number."""
+    """The number of channels. A run fills it in, for the covering number."""
 
     training_attack = "patch"
     example: ClassVar[dict[str, Any]] = {"size": 2}

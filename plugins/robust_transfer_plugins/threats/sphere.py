@@ -17,6 +17,7 @@ class Sphere(L2):
     # The set lies in the l2 ball and holds its extreme points, so the ball's enclosure, support
     # function and covering number all serve.
     eps: float = 1.0
+    """The Euclidean length of every change."""
 
     def describe(self) -> str:
         return super().describe().replace("changes up to", "changes of length 0 or exactly")

@@ -22,12 +22,13 @@ class Transformations:
     """Turn the image about its centre by one of a few angles, then shift it by whole pixels."""
 
     shift: int = 1
-    """The most pixels along each axis, either way."""
+    """The most pixels that the image moves along each axis, in either direction."""
     angles: tuple[float, ...] = ()
-    """Degrees, anticlockwise. Zero is always included."""
+    """The angles in degrees, anticlockwise. Zero is always included."""
     fill: float = 0.0
-    """The value of what comes into view."""
+    """The value of the pixels that come into view."""
     domain: features.Domain = None
+    """The range that the pixels lie in. With null, there is no limit."""
 
     training_attack = "enumerate"
     example: ClassVar[dict[str, Any]] = {"angles": [10]}
@@ -73,7 +74,7 @@ class Transformations:
         return result
 
     def log_covering_number(self, dimension: int, scale: float) -> float:
-        """A finite set covers itself."""
+        """The log of the number of points, since a finite set covers itself."""
         return math.log(self._count)
 
     def attack_stages(

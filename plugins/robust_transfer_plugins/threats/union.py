@@ -31,6 +31,7 @@ class Union:
     """The attacker may use any one of several threats."""
 
     threats: tuple[Threat, ...]
+    """Required: the list of threats. They are never combined on one input."""
 
     training_attack = "union"
     example: ClassVar[dict[str, Any]] = {

@@ -21,8 +21,8 @@ from robust_transfer.experiment.prepare.ranking import settings_of
 def baseline_changes(job: Job, situation: Situation) -> dict[str, Layer]:
     """What each baseline changes, by label.
 
-    Baselines that the config lists replace the offered ones, and start from the offer of the same
-    label. A config that only drops some keeps the rest of those offered.
+    The algorithms offer default baselines. Those that the config lists replace them, and each
+    starts from the default with the same label. A config that only drops some keeps the rest.
     """
     offered, listed = _offered(job, situation), job.config.baselines
     if listed is None or (listed and all(changes is None for changes in listed.values())):
@@ -48,7 +48,7 @@ def baseline_changes(job: Job, situation: Situation) -> dict[str, Layer]:
 
 
 def _offered(job: Job, situation: Situation) -> dict[str, Any]:
-    """The baselines that other algorithms offer to be, then those that this one asks for."""
+    """The default baselines: other algorithms that volunteer, then this algorithm's own."""
     algorithm = job.config.algorithm
     offered: dict[str, Any] = {}
     for entry in () if isinstance(algorithm, BaselineCandidate) else algorithms(job.registry):

@@ -32,7 +32,7 @@ def without_blanks(layer: Layer) -> Layer:
 
 
 def algorithms(registry: Registry) -> list[Entry]:
-    """This package's come first, so that installing a subclass of one changes no default."""
+    """The algorithms, with the built-in ones first so that a plugin's subclass is no default."""
     entries = [entry for entry in registry.entries if entry.kind == "algorithm"]
     return sorted(entries, key=lambda entry: entry.owner.name != _DISTRIBUTION)
 

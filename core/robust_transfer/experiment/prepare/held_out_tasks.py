@@ -65,7 +65,7 @@ def hold_out(
 
 
 def _cut(tasks: list[Task], pool: int, rows: Tensor) -> list[Task]:
-    """The tasks on that pool of inputs keep these rows, and still share them."""
+    """Restrict the tasks that share one pool of inputs to these rows, which they still share."""
     x = next(task for task in tasks if id(task.x) == pool).select(rows).x
     return [replace(t, x=x, y=t.y[rows]) if id(t.x) == pool else t for t in tasks]
 
@@ -114,7 +114,11 @@ def share_inputs(tasks: Sequence[Task]) -> bool:
 
 
 def episode(task: Task, tasks: Tasks, labels: int, most: int, draw: torch.Generator) -> Episode:
-    """A random split. Up to `most` labels, more labels only add training rows to fewer."""
+    """Split a held-out task at random, as the target is split.
+
+    The test rows are the same for any number of `labels` up to `most`, and a larger training set
+    contains a smaller one.
+    """
     order, validation = torch.randperm(len(task), generator=draw), len(tasks.validation or ())
     if tasks.sampling != "shots":
         task = _with_classes_of(tasks.train, task)

@@ -72,7 +72,7 @@ def divided_rows(job: Job) -> tuple[Task, Task]:
 
 
 def narrowed(job: Job, kept: Sequence[int]) -> Job:
-    """The job as if it had been given only these sources, and only the rows that are unspent."""
+    """The job with only the kept sources, and without the training rows that chose them."""
     tasks, setup = replace(job.tasks, train=divided_rows(job)[1]), job.setup
     if _ranks_models(job):
         setup = replace(setup, auxiliary=tuple(setup.auxiliary[index] for index in kept))

@@ -37,7 +37,7 @@ def screen(tasks: Tasks) -> Tasks:
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
     notes = [*tasks.notes, *(finding for finding, share in copied if share)]
     notes += _foreign_classes(tasks)
-    # A dataset that has caveats of its own, as for a split by time, knows better than a guess,
+    # A dataset's own caveats, as for a split by time, take the place of these statistical tests,
     # unless its advice shows that its split is still a random one.
     if not tasks.caveats or "dependence" in tasks.advice:
         caveats += _dependence(tasks, target)

@@ -21,7 +21,7 @@ _SAMPLED_VALUES = 1_000_000
 
 
 def copies(tasks: Tasks) -> Iterator[tuple[str, float | None]]:
-    """What was found, and its share of the test rows if that is too small for a caveat."""
+    """A message for each kind of copy, with its share of the test rows if it needs no caveat."""
     test, rows = tasks.test, len(tasks.test)
     sources = {id(task.x): task for task in tasks.sources if task.shape == test.shape}
     others = {
@@ -59,7 +59,10 @@ def copies(tasks: Tasks) -> Iterator[tuple[str, float | None]]:
 
 
 def overlap(tasks: Sequence[Task], others: Sequence[Task], inputs: Inputs) -> bool:
-    """Whether enough of the tasks' rows to matter are copies from another task, of either list."""
+    """Whether so many of the tasks' rows are copies from another task that it matters.
+
+    The other task may be in either list.
+    """
     ours, theirs = (list({id(t.x): t for t in group}.values()) for group in (tasks, others))
     parts, rows = [*ours, *theirs], sum(map(len, ours))
     if len(parts) < 2:
@@ -118,7 +121,7 @@ def _without_copies(parts: Sequence[Task], hashes: Array, inputs: Inputs) -> Arr
 
 
 def _richest(task: Task, columns: Sequence[list[int]]) -> list[int]:
-    """The features of the fewest columns, at most half, in which two rows seldom agree."""
+    """The features of the most varied columns: as few as tell rows apart, and at most half."""
     sample = task.select(slice(None, None, -(-task.x.numel() // _SAMPLED_VALUES)))
 
     def agreement(features: list[int]) -> float:

@@ -23,7 +23,7 @@ def serial_correlation(
     """The label or feature in which neighbouring rows agree most, if they agree suspiciously.
 
     Features are compared within their class. With `pooled`, for images, they are judged together.
-    An order by one of the features `times` is no innocent sorting.
+    Sorting by one of the features in `times` does not excuse a correlation.
     """
     pairs, y = sample.neighbours, sample.y
     if len(pairs) < FEWEST_ROWS:

@@ -1,4 +1,4 @@
-"""Noticing auxiliary models that can teach but cannot be built on, and saying what can use them."""
+"""Warnings about auxiliary models that are too fragile to build on, but could serve as teachers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -53,7 +53,10 @@ def advice_on_teachers(job: Job) -> Iterator[str]:
 
 
 def fragility(model: Auxiliary, task: Task, threat: Threat) -> float:
-    """How far an attack moves the features, over the distance between rows. 0 if unknown."""
+    """How far an attack moves the features, divided by their mean distance between rows.
+
+    It is 0 for a model whose features are unknown.
+    """
     if model.body is None:
         return 0.0
     network = nn.Sequential(model.inputs, model.body)

@@ -36,7 +36,9 @@ def without_labelled_rows(tasks: Tasks) -> Tasks:
 
 
 def _paid_for(tasks: Tasks) -> Tasks:
-    """Leaving out a copy restores independence. Leaving out a row that is equal by chance does
+    """Widen the bracket, or add a caveat, for test rows that equal unlabelled ones by chance.
+
+    Leaving out a true copy restores independence. Leaving out a row that is equal by chance does
     the opposite, because the test rows then decide what the model learns from.
     """
     assert tasks.unlabelled is not None

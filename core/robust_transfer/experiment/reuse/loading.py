@@ -35,12 +35,21 @@ if TYPE_CHECKING:
 def load(
     run_id: str | Path, *, tracking_uri: str | None = None, plugins: Plugins = ()
 ) -> nn.Module:
-    """The model of a run, or the one in a folder, on raw inputs and in evaluation mode.
+    """Load a trained model. It takes raw inputs, and is in evaluation mode.
 
-    It returns (rows, classes) logits, or (rows, 1): one logit for two classes, or a regression.
-    If the run set a decision threshold, its logit is subtracted, so the sign is the decision.
-    A smoothed model returns the logits of its votes' shares, and abstains with a tie.
-    `plugins` stands in for the run's own plugin files when they have changed or moved.
+    The model returns (rows, classes) logits. With two classes, or for regression, it returns (rows,
+    1). If the run set a decision threshold, the threshold's logit is subtracted, so the sign of the
+    output is the decision. A smoothed model returns the logits of the classes' shares of the votes,
+    and abstains by returning a tie.
+
+    Parameters
+    ----------
+    run_id
+        The id of a run, or a folder that holds a stored model.
+    tracking_uri
+        The store that holds the run. The default is `MLFLOW_TRACKING_URI`, or else `./mlruns`.
+    plugins
+        Plugin files to use in place of the run's own, if those have changed or moved.
     """
     with model_folder(run_id, tracking_uri, plugins) as (folder, trusted):
         return load_folder(folder, plugins, trusted)

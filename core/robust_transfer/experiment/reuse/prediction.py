@@ -24,15 +24,32 @@ def predict(
     tracking_uri: str | None = None,
     plugins: Plugins = (),
 ) -> pd.DataFrame:
-    """Predict rows given as a DataFrame, an array, a tensor, a file, or a folder of images.
+    """Predict new rows with a trained model, and say which predictions are provably stable.
 
-    The columns are `row`, `label`, `stable` and a `probability_CLASS` for each class; for a
-    regression, `row`, `prediction`, `lower` and `upper`. `stable` is true where it is proved that
-    no change within the run's threat alters the label; `certify=False` skips the proofs.
-    `radius=True` adds the largest eps at which each row is proved stable. `coverage=0.9` adds
-    `conformal_set`, or `conformal_lower` and `conformal_upper`, which hold the true label with that
-    probability, even if the row was changed within the threat. The last column, `notes`,
-    says what was imputed, resized, unknown or far outside the training range.
+    A classifier's table has the columns `row`, `label`, `stable` and a `probability_CLASS` for each
+    class. `stable` is true where it is proved that no change within the run's threat alters the
+    label. A regression's has `row`, `prediction`, and the ends `lower` and `upper` between which
+    the prediction is proved to stay. The last column, `notes`, says what was imputed, resized,
+    unknown or far outside the training range.
+
+    Parameters
+    ----------
+    run_id_or_folder
+        The id of a run, or a folder that holds a stored model.
+    rows
+        A DataFrame, an array, a tensor, a file, or a folder of images.
+    certify
+        False skips the proofs.
+    radius
+        Whether to add the largest eps at which each row is proved stable.
+    coverage
+        A probability such as 0.9. It adds `conformal_set`, or `conformal_lower` and
+        `conformal_upper`, which hold the true label with that probability, even if the row was
+        changed within the threat.
+    tracking_uri
+        The store that holds the run. The default is `MLFLOW_TRACKING_URI`, or else `./mlruns`.
+    plugins
+        Plugin files to use in place of the run's own, if those have changed or moved.
     """
     with opened(run_id_or_folder, tracking_uri, plugins) as predictor:
         return predictor.predict(rows, certify=certify, radius=radius, coverage=coverage)

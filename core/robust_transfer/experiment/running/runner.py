@@ -46,11 +46,22 @@ def run(
     progress: bool = False,
     callbacks: Sequence["Callback"] = (),
 ) -> Result:
-    """Train, evaluate and track one experiment.
+    """Train a model, evaluate it and record the run in MLflow.
 
-    `config` is a shipped name, a file or a dict; `overrides` are `key=value` strings; `plugins`
-    are Python files; `callbacks` are Lightning callbacks for every gradient stage.
     Warnings go to the `robust_transfer` logger and into the result.
+
+    Parameters
+    ----------
+    config
+        The name of a shipped config, the path of a YAML file, or a dict.
+    overrides
+        Strings such as `"threat.eps=0.05"`, which change the config.
+    plugins
+        Plugin files to load.
+    progress
+        Whether to show progress on stderr.
+    callbacks
+        Lightning callbacks for every stage that takes gradient steps.
     """
     with joined() as world:
         job = prepare(config, overrides, plugins)
@@ -68,11 +79,25 @@ def resume(
     callbacks: Sequence["Callback"] = (),
     objects: Mapping[str, Any] | None = None,
 ) -> Result:
-    """Continue a run from its checkpoints. If it has finished, return its result.
+    """Continue an interrupted run from its checkpoints. If it has finished, return its result.
 
-    Overrides may change where the run computes and where its data lies, but not what it does.
-    A run that was given `callbacks` needs them again. So does one whose config held Python
-    objects: give those by their keys, as in `objects={"data.dataset": photos}`.
+    Parameters
+    ----------
+    run_id
+        The id of the run.
+    overrides
+        Strings of the form `key=value`. They may change where the run computes and where its data
+        lie, but not what it does.
+    tracking_uri
+        The store that holds the run. The default is `MLFLOW_TRACKING_URI`, or else `./mlruns`.
+    plugins
+        Plugin files to load.
+    progress
+        Whether to show progress on stderr.
+    callbacks
+        The Lightning callbacks that the run was given, since a run does not store them.
+    objects
+        The Python objects that the config held, by their keys, as in `{"data.dataset": photos}`.
     """
     with joined() as world:
         tracking = read({}, overrides).resolved().get("tracking")
