@@ -91,7 +91,7 @@ def evaluate(
     """
     model = unwrapped(model)
     if isinstance(model, Smoothed):  # from `load`; no other certifier applies to it
-        model, certifiers = model.base, [model.certifier]
+        certifiers, model = [model.certifier], model.base
     require(
         isinstance(model, nn.Module), f"model must be an nn.Module, not {type(model).__name__}."
     )
