@@ -13,7 +13,7 @@ import robust_transfer
 from robust_transfer.auxiliary.preprocessing import measure
 from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
-from robust_transfer.experiment.reuse.loading import load_folder
+from robust_transfer.experiment.reuse.loading import load_folder, model_folder
 
 hf = pytest.importorskip("transformers", reason="the extra `huggingface` is not installed")
 
@@ -109,6 +109,8 @@ def test_a_smaller_model_is_stored_and_loads_without_its_folder(vit, store):
     result = robust_transfer.run(config(vit[0], size=8), [store])
     shutil.rmtree(vit[0])
     model = robust_transfer.load(result.run_id, tracking_uri=store.partition("=")[2])
+    with model_folder(result.run_id, store.partition("=")[2]) as (folder, _):
+        assert f"transformers=={hf.__version__}" in (folder / "requirements.txt").read_text()
     assert model[0](X).shape == (12, 3, 8, 8)
     assert not any("LowRank" in type(part).__name__ for part in model.modules())
     test = prepare(config(None) | {"auxiliary": None, "algorithm": None}).tasks.test

@@ -34,7 +34,7 @@ def loaded(path, x, classes=("0", "1", "2"), names=None):
     tasks = Tasks((), task, task, inputs=Inputs(tuple(x.shape[1:]), names))
     library = gather([AuxiliaryConfig(onnx=path)], tasks, None, [])
     (model,) = library.models
-    return nn.Sequential(model.inputs, model.body, model.head), library.warnings
+    return nn.Sequential(model.inputs, model.body, model.head), library.warnings + library.if_kept
 
 
 def exported(path, model, x, **settings):

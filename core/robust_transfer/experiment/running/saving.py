@@ -20,6 +20,7 @@ from robust_transfer.experiment.reuse.threshold import Decision
 from robust_transfer.nn import Opaque, UnknownLayer
 from robust_transfer.nn.storage import save_model, storable
 
+_BUILDERS = {"huggingface": "transformers", "timm": "timm"}
 _log = logging.getLogger("robust_transfer")
 
 
@@ -38,6 +39,8 @@ def store_model(
     (SeenRows.of(job.tasks, trained) + job.library.seen).save(folder)
     store_plugin_files(folder, job)
     packages = [owner.name for owner in job.registry.owners if not owner.path]
+    origins = {key for part in model.modules() if isinstance(part, Opaque) for key in part.recipe}
+    packages += [package for origin, package in _BUILDERS.items() if origin in origins]
     describe_as_mlflow_model(folder, description, packages)
 
 
