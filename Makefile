@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 PYTEST_FLAGS ?= -m "not slow"
 BENCHMARKS ?= quickstart tables heads reports omniglot hypothesis_transfer guarantees coverage autoattack pgd \
 	attack_memory certifiers data estimators kernel_memory many_classes kills jobs overhead random_start replicates studies startup streaming \
-	ranks smoothing conformal few_labels distill_images distill_tables
+	ranks smoothing conformal few_labels new_task_coverage distill_images distill_tables
 
 .PHONY: demo ui test lint docs bench gpu-check install
 

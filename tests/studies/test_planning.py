@@ -69,7 +69,7 @@ def test_the_command_logs_forecast_beside_measurement_and_test_rows_steer_nothin
     assert "plan.png" in {each.path for each in client.list_artifacts(found["run_id"])}
 
     code, out, _ = command(capsys, *line, "data.test_size=0")
-    assert code == 0 and "not a guarantee" in " ".join(out.split()) and "target itself" not in out
+    assert code == 0 and "not a guarantee" in " ".join(out.split()) and "cross-validation" in out
     assert all(f"{point['forecast']:.1%}" in out for point in found["points"])
 
 

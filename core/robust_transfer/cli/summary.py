@@ -68,7 +68,7 @@ def print_result(result: Result) -> None:
     console.print((_bracket if details["test_rows"] else _estimate)(result.metrics, details) + "\n")
     on_tasks = [b for b in result.bounds if EXCHANGEABLE in b["conditions"] and b["theoretical"]]
     for bound in on_tasks:
-        console.print(_new_task(bound, details) + "\n")
+        console.print(_new_task(bound, result) + "\n")
     print_bounds(console, [bound for bound in result.bounds if bound not in on_tasks])
     where = how_to_see(details["link"], details.get("store"))
     console.print(f"Run {result.run_id}. {where}", soft_wrap=True)
@@ -181,8 +181,9 @@ def _estimate(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
     return " ".join([sentence, *details["caveats"]])
 
 
-def _new_task(bound: Mapping[str, Any], details: Mapping[str, Any]) -> str:
+def _new_task(bound: Mapping[str, Any], result: Result) -> str:
     """A bound over the draw of the task. Its assumption is not the bracket's."""
+    details = result.details
     sentence = (
         f"Without any test row ({bound['name']}): with {100 * (1 - details['delta']):.10g}% "
         f"confidence, the {bound['quantity']} is at most "
@@ -191,6 +192,8 @@ def _new_task(bound: Mapping[str, Any], details: Mapping[str, Any]) -> str:
         "were. That covers this model if the target is exchangeable with them: drawn as they "
         "were, and not picked for being unusual."
     )
+    if result.metrics.get("guarantee/robust_error_lower", 0) > bound["theoretical"]:
+        sentence += " The test rows show a larger error, so this target is one of the exceptions."
     if not bound["guaranteed"]:
         doubts = details["caveats"] or ["The held-out tasks hold copies of other tasks' rows."]
         sentence += " It is no guarantee here. " + " ".join(doubts)

@@ -83,9 +83,10 @@ def _print_plan(found: "Forecast") -> None:
             "measured."
         )
     if target := found.target:
+        how = "by cross-validation" if target.cross_validated else f"on {target.rows:,} test rows"
         console.print(
-            f"The target itself has {_shown(found, target['measured'])} with {target['size']:,} "
-            f"{noun}, on {target['rows']:,} test rows that play no part in the forecast."
+            f"The target itself has {_shown(found, target.measured)} with {target.size:,} {noun}, "
+            f"{how}. That plays no part in the forecast."
         )
     console.print(f"\n{_verdict(found)} This is an estimate for an average task, not a guarantee.")
     where = how_to_see(details["link"].replace("/report.html", "/plan.png"), details["store"])
@@ -112,7 +113,7 @@ def _verdict(found: "Forecast") -> str:
     if answer.size:
         most = f"{answer.most:,}" if answer.most else f"over {last.size:,}"
         return f"{goal} needs about {answer.size:,} {noun} ({answer.fewest or 1:,} to {most})."
-    luck = f" At best, {answer.fewest:,} would do." if answer.fewest else ""
+    luck = f" The low end of the interval gets there at {answer.fewest:,}." if answer.fewest else ""
     if answer.status == "out_of_reach":
         return (
             f"{goal} looks out of reach with more {noun} alone: the curve levels off at about "

@@ -6,6 +6,7 @@ from robust_transfer.contracts import Scoring
 from robust_transfer.errors import InputError
 from robust_transfer.evaluation import assess
 from robust_transfer.experiment.prepare.held_out_tasks import Episode
+from robust_transfer.experiment.prepare.job import Job
 from robust_transfer.experiment.results.constant import constant_metrics
 from robust_transfer.experiment.results.measure import split_metrics
 from robust_transfer.experiment.results.refits import episode_plan, learn_episode
@@ -14,6 +15,13 @@ from robust_transfer.randomness import stream
 from robust_transfer.solvers.folds import deal_folds, held_out
 
 FOLDS = 5
+
+
+def folds_of(job: Job) -> list[Episode]:
+    rows, validation = job.tasks.train, job.tasks.validation
+    masks = held_out(deal_folds(rows, FOLDS, stream(job.config.seed, "cross-validation")))
+    places = [((~held).nonzero()[:, 0], held.nonzero()[:, 0]) for held in masks]
+    return [Episode(rows.select(train), validation, rows.select(test)) for train, test in places]
 
 
 def cross_validate(learner: Learner) -> tuple[dict[str, float], list[str]]:
@@ -25,11 +33,10 @@ def cross_validate(learner: Learner) -> tuple[dict[str, float], list[str]]:
     if len(rows) < 2:
         return {}, ["Cross-validation needs at least 2 rows, so the error is not estimated."]
     scoring = Scoring(rows.kind, job.config.loss, job.config.evaluation.tolerance)
-    folds = held_out(deal_folds(rows, FOLDS, stream(job.config.seed, "cross-validation")))
+    folds = folds_of(job)
     parts, warnings = defaultdict(list), list[str]()
-    for index, held in enumerate(folds):
-        train, test = (rows.select(mask.nonzero()[:, 0]) for mask in (~held, held))
-        fold = Episode(train, job.tasks.validation, test)
+    for index, fold in enumerate(folds):
+        train, test = fold.train, fold.test
         try:
             model = learn_episode(learner, fold, f"cross-validation/{index}")
         except (InputError, FloatingPointError) as error:

@@ -66,6 +66,8 @@ def held_out_trials(learner: Learner) -> list[_Trial]:
     job, tasks = learner.job, learner.job.tasks
     if isinstance(job.config.algorithm, FromScratch) and job.config.algorithm.from_scratch:
         raise Unavailable("the algorithm uses no source tasks")
+    if tasks.held_out_tasks and job.setup.unlabelled:
+        raise Unavailable("the target learns from unlabelled rows, which held-out tasks lack")
     if not tasks.held_out_tasks:
         raise Unavailable(
             f"{len(candidates(tasks))} of the {len(tasks.sources)} source tasks "

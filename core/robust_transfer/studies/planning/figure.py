@@ -26,8 +26,8 @@ def draw_plan(path: Path, found: Forecast, curve: LearningCurve, errors: Array) 
         label = "forecast from a quarter of that size"
         axes.plot(found.check.size, found.check.forecast, "x", color=_CHECK, ms=8, label=label)
     if found.target:
-        at = (found.target["size"], found.target["measured"])
-        axes.plot(*at, "D", color=_TARGET, ms=6, label="the target, on its test rows")
+        at = (found.target.size, found.target.measured)
+        axes.plot(*at, "D", color=_TARGET, ms=6, label="the target itself")
     if found.answer:
         axes.axhline(found.answer.wanted, color="0.3", ls=":", label="wanted")
     axes.set(xscale="log", ylim=(0, None), ylabel=found.measure.replace("_", " "))
@@ -36,6 +36,6 @@ def draw_plan(path: Path, found: Forecast, curve: LearningCurve, errors: Array) 
     axes.xaxis.set_minor_locator(NullLocator())
     if found.measure.endswith("error"):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(fontsize=8, frameon=False)
+    figure.legend(fontsize=8, frameon=False, loc="outside lower center", ncols=3)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

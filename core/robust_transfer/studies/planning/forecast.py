@@ -27,6 +27,18 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Target:
+    """How the target itself does, at the size that it has."""
+
+    size: int
+    forecast: float
+    measured: float
+    rows: int
+    cross_validated: bool
+    """Whether those are its training rows, since it has no test rows."""
+
+
+@dataclass(frozen=True)
 class Answer:
     wanted: float
     status: Literal["reached", "beyond_the_forecast", "out_of_reach"]
@@ -50,8 +62,7 @@ class Forecast:
     check: Point | None
     """The largest measured size, as forecast from the sizes up to a quarter of it alone."""
     answer: Answer | None
-    target: dict[str, float] | None = None
-    """The target's own `size`, its test `rows`, and the value `measured` on them."""
+    target: Target | None = None
     details: dict[str, object] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     run_id: str = ""

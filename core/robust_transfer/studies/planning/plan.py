@@ -1,5 +1,6 @@
 """Planning: measure held-out tasks, fit the curve, and record it as one run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,21 @@ from robust_transfer.contracts import Tasks
 from robust_transfer.errors import require
 from robust_transfer.experiment.prepare import Job
 from robust_transfer.experiment.prepare.held_out_tasks import Episode, most_labels, share_inputs
+from robust_transfer.experiment.results.cross_validation import folds_of
+from robust_transfer.experiment.running.learning import Learner
 from robust_transfer.experiment.running.lifecycle import ending, interruptible
 from robust_transfer.experiment.running.progress import showing
 from robust_transfer.experiment.running.ranks import check_device
 from robust_transfer.experiment.running.recording import describe_threat, record_inputs
 from robust_transfer.registry import discover
 from robust_transfer.studies.planning.figure import draw_plan
-from robust_transfer.studies.planning.forecast import FEWEST_SIZES, REACH, Forecast, forecast
+from robust_transfer.studies.planning.forecast import (
+    FEWEST_SIZES,
+    REACH,
+    Forecast,
+    Target,
+    forecast,
+)
 from robust_transfer.studies.planning.trials import Trials, capacity, job_with_held_out_tasks
 from robust_transfer.tracking.run import TrackedRun
 from robust_transfer.tracking.store import Store
@@ -93,11 +102,8 @@ def plan(
             errors, learner = trials.over_sources(sizes, len(tasks.train))
             own = sizes[-1]
         found, curve = forecast(question.vary, measure, sizes, errors, question.wanted)
-        if tasks.test:  # after the fit, which it has no part in
-            value = trials.score(
-                learner, Episode(tasks.train, tasks.validation, tasks.test), "adapt"
-            )
-            found = replace(found, target={"size": own, "rows": len(tasks.test), "measured": value})
+        if tasks.test or len(tasks.train) > 1:  # after the fit, which it has no part in
+            found = replace(found, target=_target(trials, learner, own, float(curve.at(own)[0])))
         details: dict[str, object] = {
             "task": tasks.train.name,
             "threat": describe_threat(config.threat, job.registry),
@@ -112,6 +118,15 @@ def plan(
         draw_plan(tracked.artifacts / "plan.png", found, curve, errors)
         _record(tracked, found)
     return found
+
+
+def _target(trials: Trials, learner: Learner, size: int, expected: float) -> Target:
+    tasks = trials.job.tasks
+    tested = Episode(tasks.train, tasks.validation, tasks.test)
+    splits = [tested] if tasks.test else folds_of(trials.job)
+    rows = [len(split.test) for split in splits]
+    value = np.average([trials.score(learner, split, "adapt") for split in splits], weights=rows)
+    return Target(size, expected, float(value), sum(rows), not tasks.test)
 
 
 def _labels(tasks: Tasks, given: Sequence[int]) -> list[int]:
@@ -159,6 +174,8 @@ def _doubts(job: Job, found: Forecast) -> list[str]:
             f"Only {len(held)} source task(s) are held out, so the interval says little about how "
             "much the target may differ from them."
         )
+    if job.setup.unlabelled:
+        warnings.append("The held-out tasks have no unlabelled rows, so they use the target's.")
     if share_inputs(held):
         warnings.append(
             f"The held-out tasks label the same {len(held[0]):,} inputs. The interval leaves out "
@@ -169,6 +186,16 @@ def _doubts(job: Job, found: Forecast) -> list[str]:
         scale = 1.0 if is_error else 5 * check.measured
         if abs(check.forecast - check.measured) > _LARGE_MISS * scale:
             warnings.append("The check missed by a wide margin, so the forecast may do so too.")
+    if target := found.target:
+        gap, expected = target.measured - target.forecast, min(target.forecast, 1.0)
+        deviation = math.sqrt(expected * (1 - expected)) if is_error else 2 * target.forecast
+        margin = _LARGE_MISS * (1.0 if is_error else 5 * target.forecast)
+        if abs(gap) > margin + 2 * deviation / math.sqrt(target.rows):
+            warnings.append(
+                f"The target is clearly {'harder' if gap > 0 else 'easier'} than the average "
+                f"held-out task, so expect its curve to lie {'above' if gap > 0 else 'below'} the "
+                "forecast."
+            )
     if found.measure == "certified_error" and found.points[-1].forecast > 0.9:
         warnings.append(
             "Almost nothing is certified. Train with `objective: certified`, or plan for "
@@ -196,7 +223,7 @@ def _record(tracked: TrackedRun, found: Forecast) -> None:
         values = {"forecast": check.forecast, "measured": check.measured}
         tracked.log_metrics({f"plan/check/{k}": v or 0.0 for k, v in values.items()}, check.size)
     if found.target:
-        tracked.log_metrics({"plan/target": found.target["measured"]}, int(found.target["size"]))
+        tracked.log_metrics({"plan/target": found.target.measured}, found.target.size)
     if answer := found.answer:
         tracked.log_params({"plan.wanted": answer.wanted})
         tracked.set_tags({"plan.status": answer.status})
