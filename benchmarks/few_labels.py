@@ -9,7 +9,6 @@ other half. Omniglot needs ROBUST_TRANSFER_TEST_DATA, and the tables need the pa
 
 import argparse
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,16 +90,15 @@ PROBLEMS = {
 def measure(problem, seed):
     layer = read(PROBLEMS[problem](seed), [f"seed={seed}"])
     job = job_with_held_out_tasks(layer, discover(), 24, lambda _: FOURFOLD)
-    job = replace(job, config=replace(job.config, bounds=(NewTask(),)))
+    evaluation = replace(job.config.evaluation, attacks=())
+    job = replace(job, config=replace(job.config, bounds=(NewTask(),), evaluation=evaluation))
     tasks, whole = job.tasks, Trials(job, "certified_error", 1)
     learner = whole.pretrained(tasks.sources)
 
-    start = time.process_time()
     (record,), _ = bounds_of(learner, learner.refit(tasks.train, "adapt"))
-    seconds = time.process_time() - start
     own = whole.score(learner, Episode(tasks.train, None, tasks.test), "adapt")
     print(
-        f"{problem} seed {seed}: new_task {record['theoretical']:.3f} in {seconds:.1f} CPU-s "
+        f"{problem} seed {seed}: new_task {record['theoretical']:.3f} "
         f"(guaranteed: {record['guaranteed']}); the target's certified test error {own:.3f}"
     )
 

@@ -144,6 +144,13 @@ CASES = [
         "pacbayes_single",
         label="single",
     ),
+    case(
+        {"name": "mtrl", "source": STEPS, "target": {"lam": 0.01}},
+        "new_task",
+        label="new-task",
+        data={"train_size": 10},
+        evaluation={"delta": 0.5},
+    ),
     case({"name": "prototypes", "source": STEPS}, representation=MLP),
     case(
         {"name": "scratch", "target": {**STEPS, "ema": 0.9, "keep": "best", "clip_norm": 1.0}},

@@ -189,8 +189,8 @@ def _new_task(bound: Mapping[str, Any], result: Result) -> str:
         f"confidence, the {bound['quantity']} is at most "
         f"{math.ceil(1000 * bound['theoretical']) / 1000:.1%} when it is learnt from "
         f"{details['train_rows']:,} labels, as {details['held_out_tasks']} held-out source tasks "
-        "were. That covers this model if the target is exchangeable with them: drawn as they "
-        "were, and not picked for being unusual."
+        "were. That covers this model if each task's rows are independent, and the target is "
+        "exchangeable with those tasks: drawn as they were, and not picked for being unusual."
     )
     if result.metrics.get("guarantee/robust_error_lower", 0) > bound["theoretical"]:
         sentence += " The test rows show a larger error, so this target is one of the exceptions."

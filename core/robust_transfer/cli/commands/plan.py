@@ -9,7 +9,7 @@ import typer
 
 from robust_transfer.cli.options import Json, Overrides, Plugins, TrackingUri
 from robust_transfer.errors import require
-from robust_transfer.tracking.location import how_to_see
+from robust_transfer.tracking.location import REPORT, how_to_see
 
 if TYPE_CHECKING:
     from robust_transfer.studies.planning.forecast import Forecast
@@ -89,7 +89,8 @@ def _print_plan(found: "Forecast") -> None:
             f"{how}. That plays no part in the forecast."
         )
     console.print(f"\n{_verdict(found)} This is an estimate for an average task, not a guarantee.")
-    where = how_to_see(details["link"].replace("/report.html", "/plan.png"), details["store"])
+    link = details["link"].replace(f"/{REPORT}", "/plan.png")
+    where = how_to_see(link, details["store"], views=False)
     console.print(f"\nPlan {found.run_id}. {where}", soft_wrap=True)
 
 
