@@ -1,6 +1,6 @@
 """What held-out source tasks can tell a user: the bound `new_task`, and the forecast of `plan`.
 
-    python benchmarks/few_labels.py [digits omniglot votes chemistry] [--seeds 0 1 2]
+    python benchmarks/few_labels.py [digits omniglot votes chemistry] [--seeds 0 1 2] [--repeats 1]
 
 Each seed pretrains once, with 24 tasks held out. Half of them are learnt at three sizes, and the
 fitted curve forecasts four times the largest. That is then measured on the same tasks, and on the
@@ -87,12 +87,12 @@ PROBLEMS = {
 }
 
 
-def measure(problem, seed):
+def measure(problem, seed, repeats):
     layer = read(PROBLEMS[problem](seed), [f"seed={seed}"])
     job = job_with_held_out_tasks(layer, discover(), 24, lambda _: FOURFOLD)
     evaluation = replace(job.config.evaluation, attacks=())
     job = replace(job, config=replace(job.config, bounds=(NewTask(),), evaluation=evaluation))
-    tasks, whole = job.tasks, Trials(job, "certified_error", 1)
+    tasks, whole = job.tasks, Trials(job, "certified_error", repeats)
     learner = whole.pretrained(tasks.sources)
 
     (record,), _ = bounds_of(learner, learner.refit(tasks.train, "adapt"))
@@ -124,8 +124,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("problems", nargs="*", default=["digits"], help=", ".join(PROBLEMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--repeats", type=int, default=1, help="splits of each held-out task")
     options = parser.parse_args()
     with TemporaryDirectory() as folder, chdir(folder):
         for problem in options.problems:
             for seed in options.seeds:
-                measure(problem, seed)
+                measure(problem, seed, options.repeats)

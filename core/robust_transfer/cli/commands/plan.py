@@ -33,7 +33,7 @@ def command(
         int | None, typer.Option(help="How many source tasks to hold out. By default up to 12.")
     ] = None,
     repeats: Annotated[
-        int | None, typer.Option(help="Random splits of each. By default 24 in all.")
+        int | None, typer.Option(help="Random splits of each. By default 24 to 48 in all.")
     ] = None,
     plugin: Plugins = None,
     as_json: Json = False,

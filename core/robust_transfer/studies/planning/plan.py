@@ -27,12 +27,15 @@ from robust_transfer.studies.planning.forecast import (
     Target,
     forecast,
 )
-from robust_transfer.studies.planning.trials import Trials, capacity, job_with_held_out_tasks
+from robust_transfer.studies.planning.trials import (
+    Trials,
+    capacity,
+    job_with_held_out_tasks,
+    usual_repeats,
+)
 from robust_transfer.tracking.run import TrackedRun
 from robust_transfer.tracking.store import Store
 
-_SPLITS = 24
-"""By default, each size is measured on at least this many splits of held-out tasks."""
 _FEW_TASKS = 5
 _LARGE_MISS = 0.03
 
@@ -85,7 +88,8 @@ def plan(
     check_device(config.trainer)
     measure = f"{question.level}_{'error' if has_errors else 'loss'}"
     sizes = (_labels if question.vary == "labels" else _sources)(tasks, question.sizes)
-    repeats = question.repeats or -(-_SPLITS // len(tasks.held_out_tasks))
+    most = sizes[-1] if question.vary == "labels" else len(tasks.train)
+    repeats = question.repeats or usual_repeats(job, most)
     store = Store(config.tracking.uri)
     name = config.tracking.run_name or f"plan: {question.vary} for {tasks.train.name}"
     with (

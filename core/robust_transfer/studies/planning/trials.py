@@ -31,6 +31,7 @@ from robust_transfer.training.fitter import Ledger
 
 Table = NDArray[np.float64]
 USUAL_TASKS = 12
+_FEWEST_SPLITS, _MOST_SPLITS, _TEST_ROWS = 24, 48, 2000
 
 
 def job_with_held_out_tasks(
@@ -66,6 +67,13 @@ def job_with_held_out_tasks(
 def capacity(task: Task, tasks: Tasks) -> int:
     """The most labels that leave the task a fair number of test rows."""
     return min(most_labels(task, tasks), 2 * len(task) // 3)
+
+
+def usual_repeats(job: Job, labels: int) -> int:
+    """Splits of each held-out task. Tasks with few test rows get more, to even out the noise."""
+    held, draw = job.tasks.held_out_tasks, stream(job.config.seed, "plan")
+    rows = np.mean([len(episode(task, job.tasks, labels, labels, draw).test) for task in held])
+    return int(np.ceil(np.clip(_TEST_ROWS / rows, _FEWEST_SPLITS, _MOST_SPLITS) / len(held)))
 
 
 @dataclass(frozen=True)
