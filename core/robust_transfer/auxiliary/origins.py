@@ -1,4 +1,4 @@
-"""Each place that a trained model can come from."""
+"""Loading a trained model from each place that it can come from, such as a run, a hub or a file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

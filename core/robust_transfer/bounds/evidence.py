@@ -1,4 +1,4 @@
-"""What quantities are computed from, at the end of a run or part of the way through it."""
+"""The models, rows and reports from which quantities are computed, during or after training."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What in a run owes nothing to the target's training rows. Guarantees on those rows need it."""
+"""Checking which parts of a run did not depend on the target's training rows, as bounds require."""
 
 from collections.abc import Mapping, Sequence
 

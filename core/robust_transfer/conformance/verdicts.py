@@ -1,4 +1,4 @@
-"""How a contract check ends, other than well."""
+"""How a check of `plugins check` reports that it failed, or that it had no suitable example."""
 
 from robust_transfer.errors import PluginError
 

@@ -1,4 +1,9 @@
-"""What plugins implement and what the host hands them: protocols and plain values."""
+"""The protocols that plugins implement, and the values that they are given.
+
+The host is the code that calls plugins. An ability is an optional protocol, which a plugin gains by
+defining its members. A tuple such as (rows, K) is the shape of a tensor. K counts a model's
+outputs, k its features, and J the margins of one row.
+"""
 
 from robust_transfer.contracts.abilities import (
     AdvisingAttack,

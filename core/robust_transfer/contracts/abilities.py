@@ -17,10 +17,10 @@ from robust_transfer.contracts.threat import Threat
 
 @runtime_checkable
 class SelectiveAttack(Protocol):
-    """An attack that works only in some settings. A run is refused before it trains."""
+    """An attack that works only in some settings. In others, a run is refused before it trains."""
 
     def supports(self, setting: AttackSetting) -> bool | str:
-        """True, or else the reason why not."""
+        """True if it works in this setting, and otherwise a sentence that says why not."""
 
 
 @runtime_checkable
@@ -33,7 +33,7 @@ class AdvisingAttack(Protocol):
 
 @runtime_checkable
 class StagedAttack(Protocol):
-    """An attack that an evaluation runs as a cascade."""
+    """An attack that stands for several others, which an evaluation runs in turn."""
 
     def stages(self, setting: AttackSetting) -> Sequence[Attack]:
         """The attacks to run in its place. Each sees only the rows that are still undecided."""
@@ -49,6 +49,8 @@ class FittableAttack(Protocol):
 
 @runtime_checkable
 class HasTrainingDefaults(Protocol):
+    """An attack with other defaults in training than in evaluation, such as a random start."""
+
     def training_defaults(self) -> Mapping[str, object]:
         """Values for the attack's keys that a config leaves out, when a run trains with it."""
 
@@ -58,7 +60,7 @@ class SelectiveCertifier(Protocol):
     """A certifier that knows only some models or threats."""
 
     def supports(self, model: nn.Module, threat: Threat) -> bool | str:
-        """True, or else the reason why not."""
+        """True if it works on this model and threat, and otherwise a sentence that says why not."""
 
 
 @runtime_checkable
@@ -71,6 +73,8 @@ class StagedCertifier(Protocol):
 
 @runtime_checkable
 class CheapCertifier(Protocol):
+    """A certifier that may be run on every row, and not only on those that are still undecided."""
+
     @property
     def every_row(self) -> bool:
         """Whether it is cheap enough to bound the loss of rows that are already decided."""
@@ -104,13 +108,13 @@ class SmoothingCertifier(Certifier, Protocol):
         """The chance that one certificate or one prediction may be wrong about the majority."""
 
     def sized_for(self, threat: Threat, x: Tensor) -> Self:
-        """A copy whose settings fix the noise for good, so that another threat leaves it alone."""
+        """A copy whose noise is sized for this threat. Later threats do not change it."""
 
     def noise(self, x: Tensor, generator: Generator) -> Tensor:
         """Independent noise for each row, shaped like x. It must not depend on x's values."""
 
     def needed_share(self, threat: Threat, x: Tensor) -> float:
-        """A class with over this share of a row's votes has over half at every allowed point."""
+        """The share of votes above which a class keeps its majority at every allowed point."""
 
 
 @runtime_checkable
@@ -138,7 +142,7 @@ class SizedOnTarget(Protocol):
 
     @property
     def sized_on_target(self) -> bool:
-        """True withholds the bounds on the training rows. False leaves it to the host's check."""
+        """If true, bounds on the training rows are withheld. If false, the host still checks."""
 
 
 @runtime_checkable
@@ -146,17 +150,21 @@ class AdvisingThreat(Protocol):
     """A threat that can tell when its settings suit the data poorly."""
 
     def advice_for(self, tasks: Tasks) -> Sequence[str]:
-        """Warnings for the user. It is asked as configured, before any `for_tasks`."""
+        """Warnings for the user. It is called on the threat as configured, before `for_tasks`."""
 
 
 @runtime_checkable
 class Described(Protocol):
+    """A threat that can describe itself in words."""
+
     def describe(self) -> str:
         """What the threat allows, in a few words, for summaries and reports."""
 
 
 @runtime_checkable
 class HasEps(Protocol):
+    """A threat whose size is one number."""
+
     @property
     def eps(self) -> float:
         """The threat's size, for run names, curves, and step sizes given in the input's units."""
@@ -164,7 +172,7 @@ class HasEps(Protocol):
 
 @runtime_checkable
 class HasAttackStages(Protocol):
-    """A threat that knows how it is best searched."""
+    """A threat that chooses the attacks that evaluate it."""
 
     def attack_stages(
         self, setting: AttackSetting, default: Callable[[AttackSetting], list[Attack]]
@@ -174,6 +182,8 @@ class HasAttackStages(Protocol):
 
 @runtime_checkable
 class HasTrainingAttack(Protocol):
+    """A threat that needs another training attack than `pgd`."""
+
     @property
     def training_attack(self) -> str:
         """The name of the attack that a run trains with under this threat, by default."""
@@ -185,15 +195,15 @@ class SharedSubspace(Protocol):
 
     @property
     def basis(self) -> Tensor:
-        """(k, d), with orthonormal rows."""
+        """The subspace, as a matrix (k, d) with orthonormal rows."""
 
     @property
     def source_heads(self) -> Tensor:
-        """(tasks, outputs, k)."""
+        """The source tasks' true heads, (tasks, outputs, k)."""
 
     @property
     def target_head(self) -> Tensor:
-        """(outputs, k)."""
+        """The target's true head, (outputs, k)."""
 
     def draw(self, name: str, head: Tensor, rows: int, generator: Generator) -> Task:
         """Fresh rows of the task with this head."""

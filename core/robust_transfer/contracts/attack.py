@@ -14,14 +14,15 @@ from robust_transfer.contracts.threat import Threat
 
 @dataclass(frozen=True)
 class AttackSetting:
-    """What is known about a search before any input is seen."""
+    """What an attack is told about a run before it sees any input."""
 
     threat: Threat
     kind: TaskKind
+    """`binary`, `multiclass` or `regression`."""
     linear: bool
     """Whether the model is an affine function of its input."""
     seeks_errors: bool = False
-    """Whether any wrong prediction settles a row, as opposed to a search for the highest loss."""
+    """True if any wrong prediction is enough. False if the highest loss is wanted."""
     random: bool = False
     """Whether the model gives different outputs for the same input."""
 
@@ -35,26 +36,25 @@ class AttackProblem:
     """
 
     x: Tensor
-    """The clean inputs, (rows, ...), in the data's raw units."""
+    """The clean inputs, (rows, ...), in raw units. They are the attack's own copy."""
     y: Tensor
-    """The labels, (rows,): class indices, or numbers for regression."""
+    """The labels, (rows,): class indices, or floats in regression."""
     threat: Threat
-    """The allowed changes. Every input that the attack returns must lie in its set."""
+    """The changes that are allowed."""
     generator: torch.Generator
-    """The source of the attack's random numbers. Draw from it, so that a seed repeats the
-    result."""
+    """The random stream from which the attack should take all its randomness."""
     scoring: Scoring
-    """The kind of task, and how outputs become margins and losses."""
+    """How outputs become margins and losses."""
     _forward: Callable[[Tensor, Tensor], Tensor] = field(repr=False)
     _rows: Tensor = field(repr=False)
     incumbent: Tensor | None = field(default=None, repr=False)
-    """For a stage of a cascade, the worst input that earlier stages found for each row."""
+    """When attacks run in turn, the worst input that the earlier ones found for each row."""
     batch_size: int | None = None
     """How many candidates fit in memory at once. If None, as many as `x` has rows."""
 
     @property
     def seeks_errors(self) -> bool:
-        """True when any wrong prediction settles a row. `loss` is then minus the margin."""
+        """True when any wrong prediction is enough. `loss` is then minus the margin."""
         return self.scoring.loss is None
 
     def outputs(self, x: Tensor) -> Tensor:
@@ -72,7 +72,8 @@ class AttackProblem:
     def margins(self, x: Tensor) -> Tensor:
         """One margin for each way to be wrong, (rows, J).
 
-        A classifier has one for each rival class. A regression has two: too low and too high.
+        The ways are the wrong classes. In regression, they are a prediction that is too low and one
+        that is too high.
         """
         return self.scoring.margins(self.outputs(x), self.y)
 
@@ -89,7 +90,7 @@ class AttackProblem:
 
 
 class Attack(Protocol):
-    """A search of the threat's set for a high loss.
+    """A search for the allowed change to each input that gives the highest loss.
 
     It may also be a `SelectiveAttack`, an `AdvisingAttack`, a `StagedAttack` or a `FittableAttack`.
     """
@@ -111,7 +112,7 @@ class Continuable(Protocol):
 
 @runtime_checkable
 class ExactOnLinear(Protocol):
-    """An attack that finds a linear model's true worst case, so that a closed form may stand in.
+    """An attack that finds a linear model's true worst case, so a solver may use a formula instead.
 
     A subclass that replaces `perturb` loses this ability, unless it declares it again.
     """

@@ -12,22 +12,25 @@ Rows = Literal["none", "source", "train", "heldout"]
 
 
 class Unavailable(LookupError):
-    """A quantity cannot be had in this run, or not yet. The message says why."""
+    """Raised when a quantity cannot be computed in this run, or not yet. The message says why."""
 
 
 @dataclass(frozen=True)
 class Quantity:
-    """One input of a bound, and where it came from."""
+    """A number that a bound reads, with a record of how it was obtained."""
 
     value: float
     origin: Literal["exact", "upper_bound", "lower_bound", "estimate", "assumed"]
+    """`exact`, `upper_bound`, `lower_bound`, `estimate` or `assumed`."""
     interval: tuple[float, float] | None = None
+    """A range that shows how uncertain the value is, if one is known."""
     rows: Rows = "none"
-    """The last kind of rows, in this order, that it depends on. The host corrects it upwards."""
+    """The rows that it depends on: `none`, `source`, `train` or `heldout`. If there are several,
+    give the last in that list. The host corrects this if the quantity read later ones."""
     optimistic: bool = False
     """Whether its error can make an upper bound look better than it is."""
     errs: Literal["up", "down", "either"] | None = None
-    """Which way an estimate tends to miss."""
+    """The direction in which an estimate tends to miss: `up`, `down` or `either`."""
     note: str | None = None
     """How it was obtained."""
     rows_read: tuple[Rows, ...] = field(default=(), kw_only=True)
@@ -39,20 +42,26 @@ class RunOutline:
     """What a bound may know about a run besides its quantities."""
 
     algorithm: str
+    """The algorithm's name."""
     setup: Setup
     kind: TaskKind
     sources: int
+    """The number of source tasks."""
     delta: float
+    """The probability with which a guarantee may fail."""
     tolerance: float | None = None
+    """In regression, a miss by more than this is an error."""
     sampling: Literal["independent", "shots"] = "independent"
+    """`shots` if a fixed number of training rows was drawn from each class, and else
+    `independent`."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What the algorithm recorded. Empty before training."""
     checks: Mapping[str, Condition] = field(default_factory=dict)
     """Conditions that the host checked on the model and its stages. Empty before training."""
     stability_refits: int = 0
-    """How many neighbouring samples the run retrains on, to measure stability."""
+    """How often the run trains again with one row replaced, to measure stability."""
     shape: tuple[int, ...] = ()
-    """Of one input."""
+    """The shape of one input."""
     claims: frozenset[str] = frozenset()
     """The names of the results that the algorithm claims."""
     held_out_tasks: int = field(default=0, kw_only=True)
@@ -61,23 +70,29 @@ class RunOutline:
 
 @dataclass(frozen=True)
 class BoundValue:
-    """A theorem's verdict on one run. The host derives `guaranteed` and `vacuous` from it."""
+    """What a theorem says about one run. The host derives `guaranteed` and `vacuous` from it."""
 
     quantity: str
     """In words, what is bounded."""
     theoretical: float | None
+    """The value of the bound. It is None if there is none, and `reason` then says why."""
     empirical: float | None
     """The measurement of that same quantity."""
     validity: Literal["proved", "unknown_constants", "as_published", "refuted"]
+    """The theorem's standing: `proved`, `unknown_constants`, `as_published` or `refuted`."""
     mode: Literal["high_probability", "expectation"]
+    """Whether it holds with `high_probability`, or only in `expectation`."""
     trivial: float
     """The value that holds without any theorem: 1 for an error rate."""
     conditions: Mapping[str, Condition] = field(default_factory=dict)
-    """A guarantee may assume `independent rows`, and with held-out tasks `exchangeable tasks`."""
+    """Each of the theorem's conditions, as `met`, `assumed` or `violated`. A guarantee may assume
+    only `independent rows` and, with held-out tasks, `exchangeable tasks`."""
     terms: Mapping[str, float] = field(default_factory=dict)
+    """The named parts that make up the bound, to be logged beside it."""
     reason: str | None = None
     """Why a number is missing."""
     side: Literal["upper", "lower"] = "upper"
+    """Whether it is an `upper` or a `lower` bound."""
     settings: Mapping[str, float] = field(default_factory=dict)
     """Numbers taken on trust, such as unknown constants. They are logged as assumed inputs."""
     measurement: Quantity | None = None
@@ -94,14 +109,18 @@ class Bound(Protocol):
         """The names of the quantities that the bound is computed from."""
 
     def evaluate(self, quantities: Mapping[str, Quantity], run: RunOutline) -> BoundValue:
-        """Reading a quantity computes it, once for all bounds, or raises Unavailable."""
+        """Evaluate the theorem on this run.
+
+        Each quantity is computed when a bound first reads it. Reading one may raise `Unavailable`.
+        """
 
 
 @runtime_checkable
 class ForSomeRuns(Protocol):
     """A bound that `bounds: auto` adds only to the runs that it is about."""
 
-    def applies(self, run: RunOutline) -> bool: ...
+    def applies(self, run: RunOutline) -> bool:
+        """Whether the bound is about this run."""
 
 
 @runtime_checkable
@@ -109,12 +128,12 @@ class NeedsHeldOutTasks(Protocol):
     """A bound for which the host keeps source tasks out of pretraining, if a config names it."""
 
     def held_out_tasks(self, delta: float) -> int:
-        """How many it needs."""
+        """How many source tasks it needs for a guarantee that fails with probability `delta`."""
 
 
 @runtime_checkable
 class Measuring(Protocol):
-    """A bound with a measurement beside it."""
+    """A bound that also measures the quantity that it bounds."""
 
     @property
     def measures(self) -> tuple[str, ...]:

@@ -17,13 +17,14 @@ class CertifyProblem:
 
     model: nn.Module
     x: Tensor
+    """The clean inputs, (rows, ...)."""
     threat: Threat
     specification: Tensor
     """(rows, J, K): J linear functions of each row's K outputs."""
     enough: Tensor
-    """(rows, J): a bound above this settles the question, so work on it may stop.
+    """(rows, J): the value that each bound must exceed, after which work on it may stop.
 
-    A row is proved only if all its J questions are settled. Infinity asks for the tightest bound.
+    A row is proved only if all its J bounds exceed theirs. Infinity asks for the tightest bound.
     """
 
     def select(self, rows: Tensor | slice) -> Self:
@@ -34,7 +35,10 @@ class CertifyProblem:
 
 
 class Certifier(Protocol):
-    """It may also be a `SelectiveCertifier`, a `StagedCertifier` or a `CheapCertifier`."""
+    """A proof that holds for every allowed change to an input.
+
+    It may also be a `SelectiveCertifier`, a `StagedCertifier` or a `CheapCertifier`.
+    """
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
-        """(rows, J). Minus infinity where nothing is proved."""
+        """A lower bound on each function, (rows, J). Minus infinity where nothing is proved."""

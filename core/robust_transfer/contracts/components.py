@@ -10,18 +10,18 @@ from robust_transfer.contracts.algorithm import Auxiliary, Representation
 
 @runtime_checkable
 class Constrained(Protocol):
-    """A representation whose class is smaller than all the weights that its module can hold."""
+    """A representation that restricts its weights, for example by a limit on their norm."""
 
     def constrain(self, module: nn.Module) -> None:
-        """Return the module to the class, in place. The host calls it after every training step."""
+        """Put the weights back within their limits, in place. It is called after every step."""
 
 
 @runtime_checkable
 class LipschitzBounded(Protocol):
-    """A representation that the bounds on a class of networks can use."""
+    """A representation with a known Lipschitz constant, which some bounds need."""
 
     def lipschitz(self, module: nn.Module) -> float | None:
-        """A Euclidean Lipschitz constant that holds for every member of the class, if any does."""
+        """A Euclidean Lipschitz constant that holds for all allowed weights, or None."""
 
 
 @runtime_checkable
@@ -29,7 +29,7 @@ class FromAuxiliary(Protocol):
     """A representation that is made from the run's auxiliary models."""
 
     def for_auxiliary(self, models: Sequence[Auxiliary]) -> Representation:
-        """The representation with those models bound in."""
+        """The representation to use, given those models. It is called before `build`."""
 
 
 @runtime_checkable
@@ -37,7 +37,8 @@ class Normalizing(Protocol):
     """A representation that can ask for standardised inputs."""
 
     @property
-    def normalize(self) -> bool: ...
+    def normalize(self) -> bool:
+        """If true, the host puts a layer that standardises the inputs in front of it."""
 
 
 @runtime_checkable
@@ -45,7 +46,8 @@ class Freezable(Protocol):
     """A representation that may be trained already. It then takes the place of the source stage."""
 
     @property
-    def frozen(self) -> bool: ...
+    def frozen(self) -> bool:
+        """If true, `mtrl` skips the source stage and uses the module as it is built."""
 
 
 @runtime_checkable
@@ -56,12 +58,15 @@ class ElasticNetPenalty(Protocol):
     """
 
     @property
-    def l1_ratio(self) -> float: ...
+    def l1_ratio(self) -> float:
+        """The share of the l1 norm, from 0 to 1."""
 
 
 def is_frozen(representation: Representation) -> bool:
+    """Whether the representation says that it is already trained."""
     return isinstance(representation, Freezable) and bool(representation.frozen)
 
 
 def normalizes(representation: Representation) -> bool:
+    """Whether the representation asks for standardised inputs."""
     return isinstance(representation, Normalizing) and bool(representation.normalize)

@@ -32,9 +32,11 @@ class Task:
     x: Tensor
     y: Tensor
     classes: tuple[str, ...] | None
+    """The names of the classes, or None for regression."""
     augment: Callable[[Tensor, torch.Generator], Tensor] | None = None
+    """Changes a batch of inputs at random during training, given the batch and a generator."""
     redrawn: LazyRows | None = None
-    """If `x` is one draw of rows with random transforms: where training gets fresh draws."""
+    """If the rows have random transforms, `x` holds one draw, and training takes new ones here."""
 
     def __post_init__(self) -> None:
         if self.redrawn is not None and self.redrawn.held is not self.x:  # `x` was replaced
@@ -50,6 +52,7 @@ class Task:
 
     @property
     def kind(self) -> TaskKind:
+        """`binary`, `multiclass` or `regression`."""
         if self.classes is None:
             return "regression"
         return "binary" if len(self.classes) == 2 else "multiclass"
@@ -61,11 +64,12 @@ class Task:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one input."""
         return tuple(self.x.shape[1:])
 
     @property
     def lazy(self) -> LazyRows | None:
-        """`x`, if it is streamed."""
+        """`x` if it is streamed, and None if it is in memory."""
         x: object = self.x
         return x if isinstance(x, LazyRows) else None
 
@@ -93,12 +97,12 @@ class Task:
         return replace(self, x=x, y=self.y[rows], redrawn=again)
 
     def without_rows(self) -> "Task":
-        """The `test` of a target that has no test rows."""
+        """The same task with no rows. Use it as the `test` of a target that has no test rows."""
         x = torch.empty(0, *self.shape, dtype=self.x.dtype)
         return Task(self.name, x, self.y[:0], self.classes)
 
     def converted(self, x: Tensor) -> Self:
-        """The task with `x`, which must be its own inputs in another type."""
+        """The task with the inputs `x`, which must be its own values in another dtype."""
         again = self.redrawn and replace(self.redrawn.to(x.dtype), held=x)
         return replace(self, x=x, redrawn=again)
 
@@ -137,15 +141,16 @@ class Inputs:
     """What one input looks like. It is stored with the model, so it holds only JSON values."""
 
     shape: tuple[int, ...]
+    """The shape of one input."""
     names: tuple[str, ...] | None = None
-    """One name a feature, for flat inputs."""
+    """The name of each feature, if the inputs are flat."""
     fixed: tuple[int, ...] = ()
     """Features that a threat leaves alone by default, such as encoded categories."""
     encoding: Mapping[str, Any] = field(default_factory=dict)
     """Whatever the dataset needs to read new rows in the same way."""
 
     def column(self, index: int) -> str:
-        """The column that a feature comes from. A fixed feature `ward=a` is one of `ward`'s."""
+        """The column that a feature comes from: `ward` for the fixed feature `ward=a`."""
         name = self.names[index] if self.names else str(index)
         return name.partition("=")[0] if index in self.fixed else name
 
@@ -156,19 +161,25 @@ class Tasks:
 
     sources: tuple[Task, ...]
     train: Task
+    """The target's training rows."""
     test: Task
-    """It may have no rows. The run then estimates its errors by cross-validation."""
+    """The target's test rows. If there are none, the run estimates its errors by
+    cross-validation."""
     validation: Task | None = None
+    """The target's validation rows, if it has any."""
     source_tests: tuple[Task, ...] = ()
     """Held-out rows of source tasks, matched to them by name."""
     inputs: Inputs | None = None
+    """What one input looks like. Without it, only the shape is known."""
     sampling: Literal["independent", "shots"] = "independent"
-    """How the training rows were drawn. A fixed count for each class is not independent."""
+    """How the training rows were drawn. `shots` means a fixed number from each class, and such rows
+    do not count as `independent`."""
     caveats: tuple[str, ...] = ()
     """Reasons to doubt that the rows are fresh and independent. They void the guarantees."""
     cautions: tuple[str, ...] = ()
-    """Reasons why a valid bound may say less than it seems to. They go on the bounds."""
+    """Reasons why a valid bound may say less than it seems to. They are shown with the bounds."""
     warnings: tuple[str, ...] = ()
+    """Sentences that the run shows as warnings."""
     truth: Any = None
     """For synthetic data, the process behind the rows."""
     notes: tuple[str, ...] = ()
@@ -184,8 +195,9 @@ class Tasks:
     advice: Mapping[str, str] = field(default_factory=dict)
     """Sentences that say what these data allow a user to do about `copies` and `dependence`."""
     doubtful_share: float = 0.0
-    """The share of test rows that are copies, share a subject or stand for dropped rows, where it
-    is too small for a caveat. Every guarantee is widened by it."""
+    """The share of test rows that may not be independent, if it is too small for a caveat. Such
+    rows are copies, share a subject, or stand for dropped rows. Every guarantee is widened by this
+    share."""
     held_out_tasks: tuple[Task, ...] = field(default=(), kw_only=True)
     """Tasks like the sources that pretraining never sees. They stand in for the target."""
     test_only: bool = False
@@ -202,6 +214,7 @@ class Tasks:
 
     @property
     def described_inputs(self) -> Inputs:
+        """`inputs`, or if that is None a description that holds only the shape."""
         return self.inputs or Inputs(self.train.shape)
 
 
@@ -231,15 +244,18 @@ def _typed(
 
 @dataclass(frozen=True, eq=False)
 class Doubt:
-    """Something that reading did to new rows, or noticed in them, that a user should know."""
+    """A warning about new rows: something that reading changed or noticed in them."""
 
     kind: Literal["imputed", "unknown", "far", "resized", "skipped"]
-    """A value was filled in, is a new category, or lies far outside the training range; an
-    image was resized; or empty rows of a file were left out."""
+    """`imputed`: a value was filled in. `unknown`: a category is new. `far`: a value lies far
+    outside the training range. `resized`: an image was resized. `skipped`: empty rows were left
+    out."""
     column: str | None
+    """The column that it is about, if it is about one."""
     rows: Sequence[int]
     """Indices into the rows that were read."""
     message: str
+    """The warning, as a sentence for the user."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,6 +263,7 @@ class NewRows:
     """Rows to predict, encoded as the model's training rows were."""
 
     x: Tensor
+    """The inputs, (rows, ...), ready for the model."""
     names: list[str]
     """What the user calls each row, such as its number in the file."""
     doubts: tuple[Doubt, ...] = ()
@@ -261,6 +278,8 @@ class NewRows:
 
 
 class Dataset(Protocol):
+    """Supplies a run's source tasks and its target task."""
+
     def load(self, generator: torch.Generator) -> Tasks:
         """Read or draw the tasks. Every random choice comes from the generator."""
 
@@ -282,7 +301,7 @@ class ReadsNewRows(Protocol):
 
     @staticmethod
     def read_new_rows(source: Any, inputs: Inputs) -> NewRows:
-        """`source` is a path, or an object from Python. `inputs` is what `load` described."""
+        """Read rows from a path or a Python object. `inputs` is the one that `load` returned."""
 
 
 @runtime_checkable

@@ -21,6 +21,7 @@ class Situation:
     given: frozenset[str] = frozenset()
     """The top-level keys that the config sets, such as `representation`."""
     unlabelled: Task | None = None
+    """The target's unlabelled rows, if it has any."""
 
     @property
     def is_table(self) -> bool:
@@ -43,11 +44,14 @@ class DefaultCandidate(Protocol):
 
 @runtime_checkable
 class BaselineCandidate(Protocol):
-    """An algorithm that other algorithms should have to beat. It gets no such baselines itself."""
+    """An algorithm that runs as a baseline beside others. It gets no such baselines itself."""
 
     @classmethod
     def as_baselines(cls, situation: Situation, setup: Setup) -> Mapping[str, Mapping[str, Any]]:
-        """Config overrides by label, or none. The host fills in `algorithm.name`."""
+        """Each baseline's label and config overrides. The host fills in `algorithm.name`.
+
+        Return an empty mapping if it should not be a baseline in this situation.
+        """
 
 
 @runtime_checkable

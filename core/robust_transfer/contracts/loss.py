@@ -13,11 +13,14 @@ from robust_transfer.contracts.data import TaskKind
 
 @dataclass(frozen=True)
 class LossConstants:
-    """Constants of a loss as a function of the model's outputs. None: it has no such constant."""
+    """Constants of a loss as a function of the model's outputs. None means that it has none."""
 
     lipschitz: float | None = None
+    """Its Lipschitz constant."""
     smoothness: float | None = None
+    """The Lipschitz constant of its gradient."""
     bound: float | None = None
+    """Its largest value."""
     convex: bool = False
     decreasing: bool = False
     """Whether a larger margin never costs more."""
@@ -38,7 +41,8 @@ class ForKinds(Protocol):
     """A loss that serves only some kinds of task."""
 
     @property
-    def kinds(self) -> Sequence[TaskKind]: ...
+    def kinds(self) -> Sequence[TaskKind]:
+        """Those that it serves, out of `binary`, `multiclass` and `regression`."""
 
 
 @runtime_checkable
@@ -75,6 +79,7 @@ class HasFormula(Protocol):
 
 
 def kinds_of(loss: Loss) -> Sequence[TaskKind]:
+    """The kinds of task that a loss serves. Without `kinds`, it serves all three."""
     return loss.kinds if isinstance(loss, ForKinds) else ("binary", "multiclass", "regression")
 
 
@@ -89,6 +94,7 @@ class Scoring:
 
     @property
     def has_errors(self) -> bool:
+        """Whether a prediction can count as wrong. In regression, that needs a tolerance."""
         return self.kind != "regression" or self.tolerance is not None
 
     def scores(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -108,7 +114,7 @@ class Scoring:
         return scores
 
     def wrong(self, margin: Tensor) -> Tensor:
-        """Which smallest margins are errors. NaN is one, and so is a tie between classes."""
+        """Whether each row is wrong, given its smallest margin. NaN and class ties are wrong."""
         return ~(margin >= 0) if self.kind == "regression" else ~(margin > 0)
 
     def losses(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -125,9 +131,11 @@ class Scoring:
         return self.loss is not None and not _decreases(self.loss, self.kind)
 
     def specification(self, y: Tensor, outputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Matrix (rows, J, K) and offset (rows, J) of the scores, then of their negatives.
+        """The scores as affine functions of the outputs: a matrix (rows, J, K) and an offset (rows,
+        J).
 
-        The negatives are there only when the scoring is two-sided.
+        A certifier bounds these functions from below. If the loss needs upper bounds on the scores
+        too, the negated scores follow the scores.
         """
         if self.kind == "multiclass":
             identity = torch.eye(outputs, dtype=dtype, device=y.device)

@@ -21,12 +21,12 @@ AttackGoal = Callable[[Tensor, Tensor, Tensor, TaskKind], Tensor]
 
 
 class Batch(Protocol):
-    """Rows of one training step whose tasks have one kind and one number of outputs.
+    """The rows of one training step whose tasks have the same kind and number of outputs.
 
-    A step on unlike tasks has several batches. They share one pass through the network for
-    `x`, and one for the result of `attacked()`. Such a pass runs once, however often it is asked
-    for. Functions given to these methods are applied to every batch of the step, so they should
-    depend on their arguments and on the objective's settings alone.
+    If a step's tasks differ in those, the step has several batches. They share one pass through the
+    network for `x`, and one for the result of `attacked()`. Each such pass runs once, however often
+    it is asked for. A function that you give to these methods is applied to every batch of the
+    step, so it should depend only on its arguments and the objective's settings.
     """
 
     @property
@@ -38,7 +38,8 @@ class Batch(Protocol):
         """The labels, (rows,): class indices, or floats in regression."""
 
     @property
-    def kind(self) -> TaskKind: ...
+    def kind(self) -> TaskKind:
+        """`binary`, `multiclass` or `regression`."""
 
     @property
     def scoring(self) -> Scoring:
@@ -76,7 +77,8 @@ class Batch(Protocol):
     def attacked(self, goal: AttackGoal | None = None, *, threat: Threat | None = None) -> Tensor:
         """The inputs that the configured attack finds, checked and detached.
 
-        It maximises the loss, or else `goal`, within this step's threat, or else `threat`.
+        By default the attack maximises the loss within this step's threat. `goal` replaces the
+        loss, and `threat` replaces the threat.
         """
 
     def certified_scores(self, x: Tensor | None = None, *, threat: Threat | None = None) -> Tensor:
@@ -105,7 +107,7 @@ class Batch(Protocol):
 
 
 class Objective(Protocol):
-    """What a stage minimises. Optional: `DeclaresTraits`."""
+    """What a stage minimises. It may also be a `DeclaresTraits`."""
 
     def value(self, batch: Batch) -> Tensor:
         """One number for each row, (rows,). The host averages over rows and tasks."""
@@ -127,12 +129,13 @@ class ObjectiveTraits:
 
     @property
     def uses_threat(self) -> bool:
+        """False only for an objective that is exactly the clean loss."""
         return self.plain_loss != "clean"
 
 
 @runtime_checkable
 class DeclaresTraits(Protocol):
-    """An objective without this has the default traits: it attacks, and needs gradient steps."""
+    """An objective that says what it does. Others are taken to attack and need gradient steps."""
 
     @property
     def traits(self) -> ObjectiveTraits: ...
@@ -148,6 +151,7 @@ class ConfiguredObjective(str):
 
     @classmethod
     def of(cls, objective: Objective, name: str | None = None) -> Self:
+        """The objective as a string. The name defaults to that of its class."""
         configured = cls(name or type(objective).__name__)
         configured.objective = objective
         return configured

@@ -14,7 +14,7 @@ class SourceParts:
     """What `pretrain` learnt or loaded. The host copies it before the target is seen."""
 
     representation: nn.Module | None = None
-    """From raw inputs to features (rows, k)."""
+    """The module that maps raw inputs to features (rows, k)."""
     heads: tuple[Tensor, ...] = ()
     """Each source task's head on those features: (outputs, k + 1), with the bias last."""
     auxiliary: tuple[nn.Module, ...] = ()
@@ -29,7 +29,7 @@ class ModelParts:
     """
 
     features: nn.Module
-    """From raw inputs to (rows, k)."""
+    """The module that maps raw inputs to features (rows, k)."""
     weights: Tensor
     """(outputs, k + 1), with the bias last. The penalty and the norm limit apply to these."""
     beta: tuple[float, ...] = ()
@@ -53,11 +53,11 @@ class ModelParts:
 
 @runtime_checkable
 class ClaimsResults(Protocol):
-    """An algorithm that some theorems are about."""
+    """An algorithm that names the theorems that apply to it."""
 
     @property
     def claims(self) -> Collection[str]:
-        """The names of those bounds. `bounds: auto` adds each one that suits the run."""
+        """The names of their bounds. `bounds: auto` adds each one that suits the run."""
 
 
 @runtime_checkable

@@ -24,9 +24,13 @@ class Effort:
     """How much work estimates may take. The fields are the `evaluation` keys of those names."""
 
     sign_draws: int = 2
+    """How many pairs of random sign vectors estimate a network's Rademacher complexity."""
     stability_refits: int = 0
+    """How often to train again with one row replaced, to measure stability."""
     diversity_pool: int = 0
+    """On how many damaged representations to measure task diversity."""
     best_in_class: bool = False
+    """Whether to measure the excess risk by adapting again on more rows."""
 
 
 class HeldOutTask(Protocol):
@@ -41,16 +45,18 @@ class HeldOutTask(Protocol):
     def name(self) -> str: ...
 
     def certify(self, *, tighten: bool = True) -> "Report | None":
-        """Adapt to it as to the target, and certify its other rows. None: it could not be learnt.
+        """Adapt to its training rows as to the target's, and certify its other rows.
 
-        Without `tighten`, only the cheapest certifier runs.
+        The result is None if the task could not be learnt. Without `tighten`, only the cheapest
+        certifier runs.
         """
 
 
 class RunView(Protocol):
-    """A run as one quantity sees it. The host notes which rows and quantities are read.
+    """What a quantity is computed from. The host notes which rows and quantities it reads.
 
-    Modules are private copies on `device`. Whatever the run lacks raises `Unavailable`.
+    Modules are private copies on `device`. Reading something that the run lacks raises
+    `Unavailable`.
     """
 
     outline: RunOutline
@@ -61,26 +67,32 @@ class RunView(Protocol):
     """What generated the rows, if the data set knows it."""
 
     @property
-    def model(self) -> nn.Module: ...
+    def model(self) -> nn.Module:
+        """The target's trained model."""
 
     @property
-    def source_parts(self) -> SourceParts: ...
+    def source_parts(self) -> SourceParts:
+        """What the algorithm learnt or loaded before it saw the target."""
 
     @property
-    def model_parts(self) -> ModelParts: ...
+    def model_parts(self) -> ModelParts:
+        """The target's model, divided into features and weights."""
 
     @property
     def stages(self) -> Mapping[str, Fitted]:
         """The stages that `adapt` fitted, by name. They are not copies: do not change them."""
 
     @property
-    def sources(self) -> tuple[Task, ...]: ...
+    def sources(self) -> tuple[Task, ...]:
+        """The source tasks."""
 
     @property
-    def held_out_tasks(self) -> Sequence[HeldOutTask]: ...
+    def held_out_tasks(self) -> Sequence[HeldOutTask]:
+        """The source tasks that were kept out of pretraining."""
 
     @property
-    def train(self) -> Task: ...
+    def train(self) -> Task:
+        """The target's training rows."""
 
     @property
     def heldout(self) -> Task:
@@ -93,13 +105,13 @@ class RunView(Protocol):
         """A random stream on `device` that depends on the seed and the label alone."""
 
     def get(self, name: str) -> Quantity:
-        """Another quantity. If it can flatter a bound, so can the one that reads it."""
+        """Another quantity. If that one is `optimistic`, so is the quantity that reads it."""
 
     def shared(self, work: Callable[["RunView"], T]) -> T:
         """The result of `work`, which runs once however many quantities ask for it."""
 
     def report(self, split: Split) -> "Report":
-        """The run's own attacks and certificates on those rows."""
+        """The results of the run's own attacks and certifiers on the `train` or `heldout` rows."""
 
     def attacked_losses(self, model: nn.Module, task: Task) -> Tensor:
         """Each row's loss under the run's evaluation attacks, for any model: (rows,)."""
@@ -127,4 +139,4 @@ class Requested(Protocol):
 
     @property
     def requested_by(self) -> Mapping[str, str]:
-        """For each such quantity, the field of `Effort` that asks for it."""
+        """Maps the name of each such quantity to the field of `Effort` that turns it on."""

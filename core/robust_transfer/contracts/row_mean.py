@@ -1,4 +1,4 @@
-"""A quantity that a bound can reduce again with its own settings."""
+"""A quantity that is a mean over rows, and keeps each row's value so that a bound can clip them."""
 
 from dataclasses import InitVar, dataclass
 

@@ -11,9 +11,9 @@ from robust_transfer.theory.norms import dual_order
 
 
 class Threat(Protocol):
-    """The set of allowed changes to an input, the input itself included.
+    """The set of allowed changes to an input, which includes making no change.
 
-    The protocols below describe its geometry, and `contracts.abilities` has what else it may offer.
+    docs/plugins/threats.md lists its optional abilities.
     """
 
     def contains(self, x: Tensor, candidate: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class Projectable(Protocol):
         """The allowed point nearest to each candidate."""
 
     def ascent(self, point: Tensor, gradient: Tensor) -> Tensor:
-        """A steep step from `point`, as long as the set's radius."""
+        """A step of steepest ascent from `point`, whose length is the threat's radius."""
 
 
 @runtime_checkable
@@ -50,6 +50,7 @@ class Ball:
     """Changes d with ‖d / radii‖ ≤ 1 in the given norm. `radii` broadcasts against one input."""
 
     norm: float
+    """The order of the norm, such as 1, 2 or infinity."""
     radii: Tensor
 
     def reach(self, directions: Tensor) -> Tensor:
@@ -64,18 +65,22 @@ class InBall(Protocol):
     """A threat within a norm ball. That tightens certificates, and some bounds need it."""
 
     def ball(self, x: Tensor) -> Ball | None:
-        """A ball around each row that holds its set."""
+        """A ball that holds every allowed change to each row, or None if there is none."""
 
 
 @runtime_checkable
 class HasNorm(Protocol):
+    """A threat that knows the order of its norm."""
+
     @property
     def norm(self) -> float:
-        """The norm of its ball, for choices that are made before any input is seen."""
+        """The order, such as 2 or infinity. It is for choices made before any input is seen."""
 
 
 @runtime_checkable
 class HasDomain(Protocol):
+    """A threat that keeps inputs within a range, such as [0, 1] for pixels."""
+
     @property
     def domain(self) -> Any:
         """The range that inputs stay in, as (low, high) or one pair a feature; or None."""
@@ -83,7 +88,7 @@ class HasDomain(Protocol):
 
 @runtime_checkable
 class WholeBall(HasNorm, HasDomain, Projectable, Protocol):
-    """A threat whose set is all of its ball that lies within its `enclosure`.
+    """A threat that allows every point that lies in both its ball and its `enclosure`.
 
     Attacks then take quicker steps, and those that are made for one norm apply.
     """
@@ -93,19 +98,24 @@ class WholeBall(HasNorm, HasDomain, Projectable, Protocol):
         """True. A subclass that replaces any of the geometry must declare it again."""
 
     @property
-    def eps(self) -> float: ...
+    def eps(self) -> float:
+        """The radius of the ball."""
 
     @property
     def scale(self) -> Any:
-        """None if the radius is `eps` in every feature."""
+        """Each feature's multiple of `eps`, or None if the radius is `eps` in every feature."""
 
-    def ball(self, x: Tensor) -> Ball: ...
+    def ball(self, x: Tensor) -> Ball:
+        """As in `InBall`."""
 
-    def enclosure(self, x: Tensor) -> tuple[Tensor, Tensor]: ...
+    def enclosure(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """As in `Enclosed`."""
 
 
 @runtime_checkable
 class HasMembers(Protocol):
+    """A threat that is the union of several others."""
+
     @property
     def threats(self) -> Sequence[Threat]:
         """The threats whose union it is. The attack `union` searches each in turn."""
@@ -129,7 +139,7 @@ class Scalable(Protocol):
 
 @runtime_checkable
 class Covered(Protocol):
-    """A threat whose size the first paper's bounds can use."""
+    """A threat with a known covering number, which the bounds for `mtrl` use."""
 
     def log_covering_number(self, dimension: int, scale: float) -> float:
         """An upper bound on the log of how many Euclidean balls of radius `scale` cover the set."""

@@ -1,4 +1,4 @@
-"""A model with the rows that it is judged on, fed to it a batch at a time."""
+"""The model under evaluation together with its rows, which it is fed a batch at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Layers that can be stored as a graph and certified, and the functions that walk them."""
+"""Layers that can be stored and certified, and functions that bound a model made of them."""
 
 from robust_transfer.nn.graph import UnknownLayer, chain, is_affine, unknown_layers
 from robust_transfer.nn.interval import Box, enclose, interval_lower_bounds

@@ -1,4 +1,4 @@
-"""Between affine layers and their matrices."""
+"""Converting affine layers to matrices, and matrices to linear layers."""
 
 import copy
 from collections.abc import Sequence

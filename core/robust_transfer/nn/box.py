@@ -17,22 +17,25 @@ def flat(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Box:
-    """All values that a layer can take, centre ± radius, and its value at the clean input."""
+    """The range of a layer's values over all allowed inputs, as centre ± radius."""
 
     clean: Tensor
+    """The values at the clean inputs, (rows, ...). `centre` and `radius` have this shape too."""
     centre: Tensor
     radius: Tensor
     ball: Ball | None = None
-    """A ball around `clean` that also holds them. It lasts until the first layer with weights."""
+    """A ball around `clean` that also holds the values. The first layer with weights drops it."""
 
     @classmethod
     def between(
         cls, clean: Tensor, lower: Tensor, upper: Tensor, ball: Ball | None = None
     ) -> "Box":
+        """The box with these lower and upper corners."""
         return cls(clean, (upper + lower) / 2, (upper - lower) / 2, ball)
 
     @classmethod
     def around(cls, x: Tensor, threat: Threat) -> "Box":
+        """The box that holds all inputs that the threat allows around x."""
         if not isinstance(threat, Enclosed):
             raise InputError(f"Interval bounds need a box around the set; {threat} has none.")
         ball = threat.ball(x) if isinstance(threat, InBall) else None
@@ -44,6 +47,7 @@ class Box:
 
     @classmethod
     def weighted_sum(cls, weights: Tensor, boxes: Sequence["Box"]) -> "Box":
+        """The box that holds Σ weight · value, where each value lies in its own box."""
         parts = list(zip(weights, boxes, strict=True))
         return cls(
             torch.stack([w * part.clean for w, part in parts]).sum(0),
@@ -52,18 +56,21 @@ class Box:
         )
 
     def select(self, rows: Tensor | slice) -> "Box":
+        """The box of some of the rows."""
         return Box(self.clean[rows], self.centre[rows], self.radius[rows], self.ball)
 
     @property
     def lower(self) -> Tensor:
+        """centre − radius."""
         return self.centre - self.radius
 
     @property
     def upper(self) -> Tensor:
+        """centre + radius."""
         return self.centre + self.radius
 
     def smallest(self, directions: Tensor) -> Tensor:
-        """The least of each direction (rows, J, k) · value over the box: (rows, J)."""
+        """Lower bounds (rows, J) on direction · value in the box, for directions (rows, J, k)."""
         centre, radius = flat(self.centre)[..., None], flat(self.radius)[..., None]
         bound = (directions @ centre - directions.abs() @ radius)[..., 0]
         if self.ball is None:

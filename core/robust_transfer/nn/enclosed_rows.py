@@ -1,4 +1,4 @@
-"""Labelled rows as sets of features, enclosed once so that many heads can be certified on them."""
+"""Cached bounds on the features of labelled rows, on which many heads can be certified."""
 
 import copy
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The few layers that torch lacks."""
+"""Layers that torch lacks, and wrappers that mark a module as frozen or as having no rules."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -42,7 +42,7 @@ class Normalize(nn.Module):
 
     @classmethod
     def fitted(cls, tasks: Sequence[Task]) -> Self:
-        """Statistics of the tasks' rows: one for each channel of an image, else a feature."""
+        """A layer with the tasks' statistics: for each channel of images, else each feature."""
         tasks, shape = sampled(tasks), tasks[0].shape
         axes = (0, 2, 3) if len(shape) == 3 else (0,)
         layer = cls((shape[0], 1, 1) if len(shape) == 3 else shape)
@@ -172,7 +172,7 @@ class Frozen(nn.Module):
 
 
 class Opaque(nn.Module):
-    """A module of unknown layers, with the JSON recipe that builds it again when it is loaded."""
+    """Wraps a module that has no layer rules, with a JSON recipe for building it when loading."""
 
     def __init__(self, module: nn.Module, recipe: Mapping[str, Any]) -> None:
         super().__init__()

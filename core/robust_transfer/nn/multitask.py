@@ -69,7 +69,11 @@ def _paired(matrix: Tensor, features: Tensor, task: Tensor, rows: Tensor | None)
 
 
 class MultiTask(nn.Module):
-    """f_t ∘ h for every task t. `groups[g]` lists the tasks that `heads[g]` serves."""
+    """A shared network, the `body`, with one linear head for each task.
+
+    Tasks with the same kind and number of outputs share one tensor of heads. `groups[g]` lists the
+    tasks that `heads[g]` serves.
+    """
 
     def __init__(self, body: nn.Module, tasks: Sequence[Task], head: Head) -> None:
         super().__init__()
@@ -91,6 +95,7 @@ class MultiTask(nn.Module):
         self.limit_heads()
 
     def all_heads(self) -> list[Heads]:
+        """Each group's heads. Their `matrix()` is (tasks, outputs, features + 1), bias last."""
         return [heads for heads in self.heads if isinstance(heads, Heads)]
 
     def _counted(self, matrix: Tensor) -> Tensor:
@@ -125,7 +130,7 @@ class MultiTask(nn.Module):
         heads.free[position] = matrix if heads.free.shape[1] > 1 else matrix.diff(dim=0)
 
     def task_model(self, index: int) -> nn.Sequential:
-        """One task's predictor: this very body, then a copy of the task's head."""
+        """One task's model: the shared body itself, then a copy of the task's head."""
         heads, position = self._place(index)
         matrix = heads.matrix()[position].detach()
         linear = nn.Linear(matrix.shape[1] - 1, matrix.shape[0], device="meta")

@@ -1,4 +1,4 @@
-"""The parts of the two commonest layouts, for an algorithm to hand over."""
+"""`SourceParts` and `ModelParts` for the two most common layouts of a model."""
 
 import torch
 from torch import Tensor, nn

@@ -1,8 +1,8 @@
-"""The steps of a backward pass. Each turns a linear function of a layer's output into one of its
-input that is nowhere larger.
+"""The steps of CROWN's backward pass, which turn linear bounds on outputs into ones on inputs.
 
-Everything is measured from the clean input's values, so affine layers have no offset. Slopes are
-(rows, k, *shape): k linear functions for each row.
+Each step takes a linear function of a layer's output, and returns one of its input that is nowhere
+larger. Everything is measured from the clean input's values, so affine layers have no offset.
+Slopes are (rows, k, *shape): k linear functions for each row.
 """
 
 from collections.abc import Callable, Mapping
@@ -50,7 +50,11 @@ class Affine:
 
 @dataclass(frozen=True, eq=False)
 class Lines:
-    """A line below an activation and one above, over the range of each of its inputs."""
+    """A line below an activation and one above, over the range of each of its inputs.
+
+    Each line is slope · d + offset, where d is how far the input is from `clean`. The lines bound
+    how far the output is from its clean value. All tensors have the shape of the input.
+    """
 
     lower_slope: Tensor
     lower_offset: Tensor
@@ -59,16 +63,19 @@ class Lines:
     clean: Tensor
     """The activation's clean input."""
     free: Tensor | None = None
-    """For ReLU, where the input may change sign: any lower slope in [0, 1] then holds."""
+    """For ReLU, marks the inputs that may change sign. Any lower slope in [0, 1] holds for them."""
     key: object = field(default_factory=object)
+    """Identifies these lines when a certifier chooses their lower slopes."""
     box: Box | None = None
     """For ReLU, the range of its inputs, which branch and bound splits at zero."""
 
     def select(self, rows: Rows) -> Self:
+        """The lines of some of the rows."""
         tensors = {n: value[rows] for n, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, box=self.box and self.box.select(rows), **tensors)
 
     def backward(self, slopes: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
+        """Turn slopes on the outputs into slopes on the inputs and an offset, as a lower bound."""
         slope, offset = self.lower_slope, self.lower_offset
         if self.free is not None and self.key in choices:
             slope = choices[self.key].where(self.free, slope)

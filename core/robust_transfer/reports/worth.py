@@ -1,4 +1,4 @@
-"""A run's bounds beside their measurements, each with what it is worth."""
+"""A run's bounds beside their measurements, each with a verdict on how far it can be trusted."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The corners of a box's worst case, foreseen before a Newton step runs into them.
+"""Predicting the kinks of a box's worst-case loss that a Newton step would cross.
 
 Each weight has a corner at zero. A step that knows only the curvature where it starts shoots past
 them, and the line search then cuts the whole step short. Taking the corners that the step would

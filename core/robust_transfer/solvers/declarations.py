@@ -1,4 +1,4 @@
-"""What a loss, a regularizer or an attack declares about itself, as far as the host can confirm it.
+"""Testing what a loss, a regularizer or an attack declares about itself, before relying on it.
 
 A subclass inherits its parent's declarations, though it may compute something else. So a declared
 formula counts only if it gives the plugin's own values on a wide range of inputs.

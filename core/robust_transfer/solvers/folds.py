@@ -14,7 +14,7 @@ _MOST_EXTENSIONS = 10
 
 
 def deal_folds(task: Task, count: int, generator: torch.Generator) -> Tensor:
-    """Each row's fold, (rows,). Rows are dealt out in order of their labels, so folds are alike."""
+    """Each row's fold, (rows,). The folds are stratified: each gets a similar mix of labels."""
     order = torch.randperm(len(task), generator=generator)
     return order[task.y[order].argsort(stable=True)].argsort() % min(count, len(task))
 

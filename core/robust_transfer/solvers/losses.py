@@ -1,4 +1,4 @@
-"""Convex losses of a row's adverse scores t (..., J), which grow with each of them.
+"""The convex solver's losses of scores t (..., J), signed so that a higher score costs more.
 
 `logistic` is log(1 + Σ exp t). The others are an outer function of the largest score. That maximum
 is smoothed as max over the simplex of π · t − softness ‖π − anchor‖² / 2.

@@ -15,31 +15,37 @@ from robust_transfer.solvers.regions import Region
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Minimise Σ_i row_weights_i · worst loss of row i + Σ ridge · v² + Σ lasso · |v| over v.
+    """A batch of convex problems, each of which fits a robust linear model.
 
-    v (R, p) holds a head W (outputs, q), flattened, and then β. The model is the affine map
-    offset + W @ mixing + Σ_j β_j auxiliary_j, a matrix (outputs, d + 1) with the bias last.
-    With many classes, each margin is taken at its own worst point: that is the certified loss.
-    Give tensors in double precision.
+    Each minimises Σ_i row_weights_i · (worst loss of row i) + Σ ridge · v² + Σ lasso · |v| over v.
+    There are R problems, called replicates, with n rows of d features each. Give tensors in double
+    precision.
+
+    v (R, p) holds a head W (outputs, q), flattened, and then β. The model is the affine map offset
+    + W @ mixing + Σ_j β_j auxiliary_j, a matrix (outputs, d + 1) with the bias last. With many
+    classes, each margin is taken at its own worst point: that is the certified loss.
     """
 
     region: Region
+    """Where an attacker may move each row's features."""
     y: Tensor
     """(R, n): class numbers, or floats."""
     kind: TaskKind
     loss: str
+    """The name of a `LossFormula`, such as `logistic`."""
     ridge: Tensor | float
-    """(R, p), or anything that broadcasts to it."""
+    """The weight of each v², as (R, p) or anything that broadcasts to it."""
     outputs: int = 1
     lasso: Tensor | None = None
+    """(R, p): the weight of each |v|."""
     row_weights: Tensor | None = None
     """(R, n). None: 1 / n. A fold gives its held-out rows zero."""
     offset: Tensor | None = None
-    """(R, outputs, d + 1)."""
+    """(R, outputs, d + 1): a fixed affine map that is added to the model."""
     mixing: Tensor | None = None
-    """(R, q, d + 1). None: the identity."""
+    """(R, q, d + 1): maps the features to the head's q inputs. None stands for the identity."""
     auxiliary: Tensor | None = None
-    """(R, k, outputs, d + 1)."""
+    """(R, k, outputs, d + 1): the k affine maps that β weighs."""
     limit: Tensor | None = None
     """(R, p): keeps ‖limit · v‖ ≤ 1. Its entries are zero, or all one number."""
     threshold: float = 1.0
@@ -63,12 +69,12 @@ class Problem:
 
     @property
     def head_size(self) -> int:
-        """q."""
+        """q, the number of weights for each output of the head."""
         return self.region.centre.shape[2] + 1 if self.mixing is None else self.mixing.shape[1]
 
     @property
     def size(self) -> int:
-        """p."""
+        """p, the length of v."""
         extra = 0 if self.auxiliary is None else self.auxiliary.shape[1]
         return self.outputs * self.head_size + extra
 
@@ -115,7 +121,7 @@ class Problem:
         return matrix if self.offset is None else matrix + self.offset
 
     def pulled_back(self, gradient: Tensor) -> Tensor:
-        """A gradient in the affine map (R, ..., outputs, d + 1), as one in v (R, ..., p)."""
+        """Turn a gradient for the map (R, ..., outputs, d + 1) into one for v (R, ..., p)."""
         head = gradient if self.mixing is None else gradient.flatten(1, -2) @ self.mixing.mT
         head = head.reshape(*gradient.shape[:-2], self.outputs * self.head_size)
         if self.auxiliary is None:
@@ -138,7 +144,7 @@ class Problem:
         return losses.exact(self.loss, self.threshold, scores)
 
     def objective(self, v: Tensor) -> Tensor:
-        """(R,)."""
+        """The value that is minimised, (R,)."""
         penalty = self.ridges * v.square() + (0 if self.lasso is None else self.lasso * v.abs())
         return (self.weights * self.robust_losses(v)).sum(dim=1) + penalty.sum(dim=1)
 
@@ -151,5 +157,5 @@ class Problem:
 
     @property
     def certifiable(self) -> bool:
-        """Whether every weight is penalised. Only then is the gap a proof."""
+        """Whether every weight is penalised. Only then does `State.gap` prove anything."""
         return bool(((self.ridges + (0 if self.lasso is None else self.lasso)) > 0).all())

@@ -19,21 +19,26 @@ from robust_transfer.solvers.losses import onto_simplex
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Boxes, or whole balls. The worst z is then the same for every row, which makes them fast."""
+    """The set in which an attacker may move each row's features: a box or a norm ball.
+
+    Build one with `around`, `boxes` or `balls`. The methods from `blank` on are for the solver,
+    which writes a point of the set as centre + radii · z.
+    """
 
     centre: Tensor
-    """(R, n, d)."""
+    """(R, n, d): the centre of each of n rows' sets, in each of R problems."""
     radii: Tensor
-    """(R, 1, d)."""
+    """(R, 1, d): the radius along each feature."""
     share: Tensor
     """(R, n or 1, d): a box's radii in each row, as multiples of `radii`."""
     norm: float
+    """1 or 2 for a ball, and infinity for a box."""
 
     replicated: ClassVar[bool] = True
 
     @staticmethod
     def boxes(centre: Tensor, radius: Tensor | float) -> "Region":
-        """centre ± radius. The radius broadcasts against the centres (R, n, d)."""
+        """The boxes centre ± radius. The radius broadcasts against the centres (R, n, d)."""
         radius = torch.as_tensor(radius, dtype=centre.dtype, device=centre.device)
         radius = radius * centre.new_ones(1, 1, centre.shape[2])
         radii = radius.mean(dim=1, keepdim=True)

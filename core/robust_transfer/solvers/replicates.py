@@ -1,4 +1,4 @@
-"""Stacking, taking and replacing the replicates of a dataclass of tensors."""
+"""Batching problems: stacking and indexing dataclasses of tensors along their first axis."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace

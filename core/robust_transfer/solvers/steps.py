@@ -41,9 +41,12 @@ _QUASI_NEWTON = _Pace(0.3, 0.7, 0.1)  # sharper corners would spoil its picture 
 
 @dataclass(frozen=True, eq=False)
 class State:
+    """The convex solver's progress. Read `solution`, `objective` and `gap`; the rest is its own."""
+
     solution: Tensor
     """(R, p): the best v so far."""
     objective: Tensor
+    """(R,): the objective at `solution`."""
     gap: Tensor
     """(R,): how far the objective can be above the minimum, if the problem is `certifiable`."""
     point: Point
@@ -61,12 +64,13 @@ class State:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A problem with one replicate, which a host may stack with others and solve."""
+    """One convex problem, which the host may solve in a batch with others."""
 
     problem: Problem
     tolerance: float
+    """The gap at which it counts as solved."""
     accept: Callable[[State], None]
-    """Takes the final state."""
+    """Called with the final state."""
 
 
 def _uses_newton(problem: Problem) -> bool:
@@ -80,7 +84,7 @@ def _foresees(problem: Problem) -> bool:
 
 
 def start(problem: Problem) -> State:
-    """The state at v = 0."""
+    """The solver's first state, at v = 0."""
     v = problem.ridges.new_zeros(problem.replicates, problem.size)
     anchors, softness = smoothing.blank(problem, v), smoothing.natural_softness(problem)
     # With a loss that has no corners, and many rows for each weight, Newton's model holds far out.
@@ -95,7 +99,7 @@ def start(problem: Problem) -> State:
 
 
 def step(problem: Problem, state: State) -> State:
-    """One descent step for every replicate. Those near their smooth minimum move their anchors."""
+    """Take one descent step in every problem. Those that are ready update their multipliers."""
     newton, old = _uses_newton(problem), state.point
     direction = _newton(problem, state) if newton else _quasi_newton(problem, state)
     promised = -(direction * old.gradient).sum(dim=1)
@@ -132,7 +136,7 @@ def converged(state: State, tolerance: float = TOLERANCE) -> Tensor:
 
 
 def solve(problem: Problem, tolerance: float = TOLERANCE, max_steps: int = 2000) -> State:
-    """Each replicate ends at the first step at which it has converged, as it would alone."""
+    """Solve all the problems. Each stops when it has converged, just as it would alone."""
     whole = state = start(problem)
     rows = torch.arange(problem.replicates, device=state.gap.device)
     for _ in range(max_steps):

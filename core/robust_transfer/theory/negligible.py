@@ -1,4 +1,4 @@
-"""Rows that are not independent: when they void a guarantee, and when it can pay for them."""
+"""Whether rows that are not independent void a guarantee, or are few enough only to widen it."""
 
 import math
 

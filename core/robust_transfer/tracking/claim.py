@@ -1,6 +1,7 @@
-"""Who is writing a run: a file lock, and a heartbeat for file systems whose locks stay on one node.
+"""Making sure that only one process writes a run.
 
-The heartbeat's file exists for as long as the store may be out of date about the run.
+It holds a file lock. It also writes a heartbeat, for file systems whose locks stay on one node. The
+heartbeat's file exists for as long as the store may be out of date about the run.
 """
 
 import os
@@ -25,8 +26,10 @@ class Busy(InputError):
 
 
 class RunLock:
-    """Held from construction until `release`. With `wait`, it watches another node's heartbeat
-    until that beats or goes stale; without, a recent beat counts as alive.
+    """The lock on a run's folder, held from construction until `release`.
+
+    With `wait`, it watches another node's heartbeat until that beats again or goes stale. Without
+    `wait`, a recent beat means that the run is alive.
     """
 
     def __init__(self, folder: Path, *, wait: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""A store's database: made so that a crash leaves no half of one, and usable wherever it moves."""
+"""Creating a store's database safely, and mending its paths after its folder has moved."""
 
 import re
 import sqlite3

@@ -39,7 +39,7 @@ def safe_key(key: str) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """One line. A database's own message lies beneath MLflow's, which quotes the SQL."""
+    """An error's cause in one line. MLflow's own message quotes the SQL, so take the database's."""
     own = getattr(error.__cause__, "orig", None) or getattr(error, "orig", None)
     return redact(str(own or error)).strip().partition("\n")[0][:400]
 
@@ -71,7 +71,7 @@ def optional(what: str) -> Iterator[None]:
 
 
 class TrackedRun:
-    """Making one claims the run's folder, or raises `Busy`. `end` lets it go."""
+    """A run being written. Creating one locks its folder or raises `Busy`, and `end` unlocks it."""
 
     def __init__(
         self,
@@ -232,7 +232,7 @@ class TrackedRun:
 
 
 def settle(client: MlflowClient, folder: Path) -> bool:
-    """Send what a run left behind, unless it is alive. With no last word, it was killed.
+    """Send what a run left in its folder, unless it is alive. If it never ended, mark it KILLED.
 
     Returns False if the store did not take it.
     """

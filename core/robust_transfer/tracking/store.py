@@ -45,7 +45,7 @@ _log = logging.getLogger("robust_transfer")
 
 
 class Store:
-    """Opening one also brings it up to date about runs that died or could not reach it."""
+    """An MLflow store. Opening one sends it the logs of runs that died or could not reach it."""
 
     def __init__(self, uri: str | None = None, *, create: bool = True) -> None:
         self.location = Location.of(uri)

@@ -12,7 +12,7 @@ _HALF_GRADIENT_SIZE = 16.0
 
 
 class _SmallestScore:
-    """Set as a loss, it tells attacks that one error ends nothing."""
+    """A placeholder loss. With a loss set, attacks do not stop at a row's first error."""
 
     def value(self, scores: Tensor, kind: TaskKind) -> Tensor:
         return -scores.amin(dim=1)

@@ -69,11 +69,11 @@ def row_weights(task: Task, training: Training) -> Tensor:
 
 
 class Batches(Dataset[Minibatch]):
-    """One rank's share of every batch. The mean over ranks is the whole batch's loss.
+    """This rank's share of every batch. The mean loss over ranks is the whole batch's loss.
 
-    An epoch visits each distinct input once, with every task that labels it. An attack differs
-    from task to task. So if the stage is `attacked`, each input meets one of its tasks, chosen at
-    random, and its loss is reweighted so that the expectation is unchanged.
+    An epoch visits each distinct input once, with every task that labels it. But the worst attack
+    differs from task to task. So if the stage is `attacked`, each input is attacked for one of its
+    tasks, chosen at random, and its loss is reweighted so that the expectation is unchanged.
     """
 
     def __init__(
@@ -180,7 +180,7 @@ class Batches(Dataset[Minibatch]):
 
 
 class EpochSampler(Sampler[int]):
-    """The numbers of an epoch's batches, less those before `first`, which a resumed stage took."""
+    """The numbers of an epoch's batches. A resumed stage skips those before `first`."""
 
     def __init__(self, per_epoch: int, first: int = 0) -> None:
         self.per_epoch, self.first, self.epoch = per_epoch, first, first // per_epoch

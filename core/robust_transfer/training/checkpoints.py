@@ -1,4 +1,4 @@
-"""A stage at one of its steps, as a safetensors file.
+"""Reading and writing a stage's checkpoint, which is a safetensors file.
 
 The random state is the seed and the step, since every draw of a step is derived from those two.
 Format 2 added `state`, and computes `key` in another way.
@@ -39,7 +39,7 @@ class Checkpoint:
     objective: float | None = None
     """None until the stage has finished."""
     key: str | None = None
-    """The stage that it can stand in for. None where it does not hold all of the stage's state."""
+    """The hash of the stage that it belongs to. None if it lacks some of the stage's state."""
     origin: str = ""
     """The run that trained it."""
     state: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A hash of everything that can be reached from a value, closures included.
+"""Hashing a Python object with all that it refers to, closures included, to key a stage's cache.
 
 It is the same in every process, so it can tell whether a stored stage is this very stage.
 """

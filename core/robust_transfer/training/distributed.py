@@ -1,4 +1,4 @@
-"""A process's place among the ranks, and how ranks that run the same flow stay in step.
+"""Coordinating the processes (ranks) of a distributed run, which all execute the same code.
 
 Between stages they meet through torch's key-value store. Waiting there has no collective's time
 limit, and a signal or the failure of another rank ends it.
@@ -34,7 +34,7 @@ class GivenUp(Exception):
 
 
 class _LeftBehind(BaseException):
-    """Takes a rank out of an algorithm in which it no longer does what rank 0 does."""
+    """Raised on a rank whose algorithm has taken another path than rank 0's, to stop it."""
 
 
 @dataclass(eq=False)
@@ -49,7 +49,10 @@ class Peers:
 
 @dataclass(frozen=True)
 class World:
-    """Every rank must make the same calls in the same order. For one rank, they do nothing."""
+    """This process's rank, and its ways to exchange values with the other ranks.
+
+    Every rank must make the same calls in the same order. With one rank, the calls do nothing.
+    """
 
     gpu: bool = False
     precision: Any = "32-true"
@@ -75,7 +78,7 @@ class World:
         return self.peers.watch.busy if self.peers else nullcontext()
 
     def meet(self, note: str = "") -> list[str]:
-        """Every rank's note. The others wait for rank 0 for as long as it works alone."""
+        """Exchange one value among all ranks. The others wait for rank 0 without a time limit."""
         if self.size == 1 or not (peers := self.peers):
             return [note]
         peers.meetings += 1
@@ -99,7 +102,7 @@ class World:
         return len(set(self.meet(note))) == 1
 
     def share(self, value: T) -> T:
-        """Rank 0's value."""
+        """Broadcast rank 0's value to every rank."""
         if self.size == 1:
             return value
         box = [b"" if self.rank else pack(value)]

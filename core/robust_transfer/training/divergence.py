@@ -4,7 +4,7 @@ import math
 
 
 class Diverged(FloatingPointError):
-    """Training left the finite numbers. Every rank finds this at the same step."""
+    """The objective is NaN or infinite. Every rank finds this at the same step."""
 
 
 def require_finite(objective: float, stage: str, when: str) -> None:

@@ -42,7 +42,7 @@ Observer = Callable[[str, Stage | SolverStage, int, int, Mapping[str, float]], N
 
 @dataclass
 class Ledger:
-    """What the fits of one run leave behind."""
+    """The record of one run's training: its finished stages, and what the algorithm logged."""
 
     fits: dict[str, Fitted] = field(default_factory=dict)
     """The main fits by path, such as `adapt/target`, in order."""
@@ -223,7 +223,7 @@ class Fitter:
 
 
 def _take_weights_of_rank_zero(model: nn.Module, world: World) -> None:
-    """Unlike processors round differently, even when they draw the same random weights."""
+    """Copy rank 0's weights to all ranks, because different processors round differently."""
     weights = world.share(model.state_dict())
     if world.rank:
         model.load_state_dict(weights)

@@ -164,6 +164,6 @@ class StageModule(pl.LightningModule):
         return value
 
     def _publish(self, figures: dict[str, float]) -> None:
-        """Straight to the callbacks: `self.log` would cost as much as a small model's step."""
+        """Hand figures straight to the callbacks. `self.log` would cost as much as a small step."""
         self.figures |= figures
         self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in figures.items()})

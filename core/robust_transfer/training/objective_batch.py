@@ -1,4 +1,4 @@
-"""The `Batch` that an objective gets: one block of a step."""
+"""The `Batch` that an objective gets: the rows of one step whose tasks have heads of one size."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -92,7 +92,7 @@ class Step:
     statistics: AbstractContextManager[object] = field(default_factory=nullcontext)
     """Gives BatchNorm the rows of all ranks, in a pass that all of them make."""
     stand_ins: Mapping[str, Tensor] | None = None
-    """Tensors that take the place of the model's own of those names."""
+    """Tensors that replace the model's parameters or buffers of the same names."""
     attacks: dict[AttackGoal | None, dict[Block, Tensor]] = field(default_factory=dict)
     wholes: dict[int, tuple[Tensor, int, Tensor]] = field(default_factory=dict)
     """For each block's tensor that was handed out: it, its version, and the step's whole one."""
@@ -119,7 +119,7 @@ class Step:
         return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
 
     def once(self, key: object, work: Callable[[], T]) -> T:
-        """The work's result, kept for the step. One without gradients is kept apart."""
+        """Run the work once a step. Results with and without gradients are cached separately."""
         if (key, True) not in self._done and (key, torch.is_grad_enabled()) not in self._done:
             self._done[key, torch.is_grad_enabled()] = work()
         result: T = self._done[key, (key, True) in self._done]

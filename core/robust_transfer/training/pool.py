@@ -1,4 +1,4 @@
-"""The distinct inputs of a stage's tasks, numbered end to end."""
+"""The distinct inputs of a stage's tasks under one numbering, so that batches can index them."""
 
 import math
 import sys

@@ -1,4 +1,4 @@
-"""Holding back a request to stop until a step is whole."""
+"""Delaying SIGINT and SIGTERM until the current training step has finished."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""Keeping a stage's work: in its run's checkpoint, and in a cache that runs share."""
+"""Saving a stage: as a checkpoint for resuming, and in a cache that other runs can reuse."""
 
 import logging
 import time
@@ -28,14 +28,16 @@ class StageCache:
 
     folder: Path
     context: str
-    """What a stage does not show of itself: the code and the devices."""
+    """What affects a stage but is not part of it: the code and the devices."""
     origin: str = ""
     """The run that adds to the cache."""
 
 
 class Keeper:
-    """Only weights and optimiser state are stored. A solver, or a stage whose closures change
-    anything else, gets a checkpoint without a key, and so is run again instead of replayed.
+    """Saves and finds the checkpoints of one stage.
+
+    Only weights and optimiser state are stored. That is not enough for a solver, or for a stage
+    whose closures change anything else, so those get a checkpoint without a key and are run again.
     Only rank 0 has a file and a cache. It tells the other ranks what it finds there.
     """
 
@@ -71,7 +73,7 @@ class Keeper:
 
     @contextmanager
     def earlier_work(self) -> Iterator[Checkpoint | None]:
-        """The furthest checkpoint. Whoever else wants this stage waits until the block ends."""
+        """Yield the latest checkpoint. Others who want this stage wait until the block ends."""
         with FileLock(self._entry.with_suffix(".lock")) if self._entry else nullcontext():
             own = read_checkpoint(self.file) if self.file else None
             if own and own.key and own.format == 1 and self._fits(own):

@@ -20,7 +20,7 @@ _ROWS_COMPARED = 4
 
 @dataclass(eq=False)
 class ValidationRows:
-    """The host keeps these from the algorithm, and finds the stages that they can judge."""
+    """The target's validation rows. They are hidden from the algorithm, and validate its stages."""
 
     rows: Task
     train: Task

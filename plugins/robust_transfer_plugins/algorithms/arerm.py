@@ -67,17 +67,20 @@ CONVEX_RESULTS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Mixing:
-    """How β is chosen."""
+    """How the weights β of the auxiliary models are chosen."""
 
     beta: Beta = None
-    """One weight for each auxiliary model, `cv` or `learned`. None: equal weights that sum to 1."""
+    """A list with one weight for each auxiliary model; `cv` to choose from `beta_grid`; or
+    `learned` to fit them jointly with h. With null, the weights are equal and sum to 1."""
     beta_penalty: float = 0.01
-    """ν: a learned β pays ν · Ψ(β), with Ψ(β) = ‖β‖² / 2."""
+    """A learned β adds beta_penalty · ‖β‖² / 2 to the objective. It is the paper's ν."""
     beta_grid: tuple[tuple[float, ...], ...] | None = None
-    """What `cv` tries. None: multiples of the equal weights, and each model alone."""
+    """The lists of weights that `cv` tries. With null, it tries multiples of the equal weights, and
+    each model alone."""
     folds: int = 5
+    """The number of folds for `cv`, which compares the held-out robust loss."""
     target: Training = _TRAINING
-    """The objective; and, where the problem is not convex, the gradient steps."""
+    """How the target stage trains. A convex problem ignores the keys about gradient steps."""
 
     def check_settings(self) -> None:
         require(0 <= self.beta_penalty < math.inf, "beta_penalty cannot be negative.")
@@ -123,14 +126,17 @@ class Mixing:
 
 @dataclass(frozen=True, kw_only=True)
 class ARERM(HypothesisTransfer, Mixing):
-    """Add a regularised hypothesis to frozen auxiliary models, under attack."""
+    """Learn a regularised correction to frozen auxiliary models, under attack (A-RERM)."""
 
     lam: float | Literal["cv", "theorem"] | None = None
-    """A number, `cv`, or Theorem 3.2's λ*. None: 0.01, or 0.001 / width for two layers."""
+    """The weight of the penalty on the correction: a number; `cv` to choose from `lam_grid`; or
+    `theorem` for Theorem 3.2's λ*, which is estimated on the training rows and needs
+    `head.norm_limit`. With null it is 0.01, or 0.001 / width for two layers."""
     lam_grid: tuple[float, ...] | None = None
-    """What `cv` tries. None: the default lam times 100, 10, 1, 0.1 and 0.01."""
+    """The values that `cv` tries. With null, they are the default lam times 100, 10, 1, 0.1 and
+    0.01."""
     delta: float = 0.05
-    """The confidence that λ* is computed for."""
+    """The failure probability for which `lam: theorem` computes λ*."""
 
     @property
     def claims(self) -> tuple[str, ...]:
@@ -240,7 +246,7 @@ _MIXING = tuple(Mixing.__dataclass_fields__)
 
 
 def _lemma_a3(solver: PredictorSolver, lam: float, solution: Solution, fit: Fit) -> dict[str, Any]:
-    """Whatever does as well as h = 0 has lam · Ω(h) ≤ the auxiliary models' robust loss."""
+    """Check Lemma A.3: a minimiser has lam · Ω(h) ≤ the robust loss at h = 0."""
     weights = counted(solution.weights, fit.setup).flatten().double()
     risk = solver.auxiliary_loss(solution.beta)
     paid = lam * float(fit.setup.regularizer.value(weights))

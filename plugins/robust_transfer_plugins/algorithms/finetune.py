@@ -1,4 +1,4 @@
-"""Robust fine-tuning of one auxiliary model, as practitioners do it."""
+"""Robust fine-tuning of one auxiliary model: in full, or by RoLI, L2-SP or LoRA."""
 
 import copy
 import math
@@ -41,22 +41,25 @@ _HEAD = Training(min_steps=150, min_epochs=5, learning_rate=0.05, lam=0.01)
 
 @dataclass(frozen=True, kw_only=True)
 class FineTune:
-    """Go on training an auxiliary model on the target, under attack."""
+    """Fine-tune an auxiliary model on the target, under attack."""
 
     method: Literal["full", "roli", "l2sp", "lora", "scratch"] = "full"
-    """`roli` first fits the head robustly (Hua et al., 2024). `l2sp` penalises the distance from
-    the starting weights (Li et al., 2018). `lora` trains a low-rank update of each weight matrix
-    (Hu et al., 2022). `scratch` draws the weights afresh."""
+    """`full` trains all weights. `roli` first fits the head robustly (Hua et al., 2024). `l2sp`
+    penalises the distance from the starting weights (Li et al., 2018). `lora` trains a low-rank
+    update of each weight matrix (Hu et al., 2022). `scratch` starts from random weights."""
     lora_rank: int = 8
+    """The rank of each update under `lora`."""
     lora_alpha: float | None = None
-    """The update is scaled by lora_alpha / lora_rank. None: it is not scaled."""
+    """Each update is scaled by lora_alpha / lora_rank. With null, it is not scaled."""
     lam: float | None = None
-    """The weight of the penalty on all trained weights. None: 0.01 for `l2sp`, and else 0."""
+    """The weight of the penalty on all trained weights. With null it is 0.01 for `l2sp`, and else
+    0."""
     index: int = 0
-    """Which of the auxiliary models, counted from 0."""
+    """Which of the auxiliary models to fine-tune, counted from 0."""
     target: Training = _TUNING
+    """How the fine-tuning trains."""
     head: Training = _HEAD
-    """RoLI's first stage."""
+    """How `roli` fits the head before the fine-tuning."""
     source: Training = SOURCE_TRAINING
     """How auxiliary models are trained on source tasks."""
 

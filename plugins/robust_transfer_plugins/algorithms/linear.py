@@ -32,8 +32,9 @@ class Linear:
     """A robust linear model of the standardised columns, with a cross-validated l2 penalty."""
 
     rows: Literal["target", "pooled"] = "target"
-    """`pooled` adds the rows of all sources, as if they were the target's."""
+    """`target` trains on the target's rows. `pooled` adds all the sources' rows to them."""
     target: Weighting = field(default_factory=Weighting)
+    """How the classes are weighted."""
 
     @property
     def from_scratch(self) -> bool:

@@ -42,11 +42,12 @@ _LAM_GRID = (1.0, 0.1, 0.01, 0.001, 0.0001)
 
 @dataclass(frozen=True)
 class HeadTraining(Training):
-    """How stage 2 trains. Its solvers need none of the settings that are about steps."""
+    """How the target's head trains. Only the `gradient` solver reads the keys about steps."""
 
     lam: float | Literal["auto", "cv"] | None = "auto"  # type: ignore[assignment]
-    """A number, or `cv` to choose it by cross-validation. `auto`: `cv`, or 0.001 for a single row.
-    None: `auto` on the convex solver, and 0.001 on the slower ones."""
+    """The weight of the penalty: a number, or `cv` to choose it by cross-validation. `auto` means
+    `cv`, or 0.001 if there is only one row. With null, the convex solver uses `auto` and the slower
+    ones use 0.001."""
 
     def __post_init__(self) -> None:
         self.with_lam(self.lam_or_usual)
@@ -69,15 +70,20 @@ class MTRL:
     """Learn one representation from all sources, freeze it, and fit the target's head on it."""
 
     source: Training = _NETWORK
+    """How the representation trains on the source tasks."""
     target: HeadTraining = _HEAD
+    """How the head trains on the target."""
     solver: Literal["auto", "gradient"] = "auto"
-    """`auto` solves stage 2 on cached features where it can. `gradient` always takes steps."""
+    """`auto` fits the head on cached features where it can. `gradient` always takes gradient
+    steps."""
     lam_grid: tuple[float, ...] = _LAM_GRID
-    """The penalties to try. The default grid extends when the best value is at one of its ends."""
+    """The penalties that cross-validation tries. The default grid is extended if the best value is
+    at one of its ends."""
     folds: int = 5
+    """The number of folds for cross-validation."""
     source_prior: bool = False
     """Let the penalty favour heads that are combinations of the source heads, which helps when many
-    sources ask related questions. It takes two sources, and no `head.norm_limit`."""
+    sources ask related questions. It needs at least two sources, and no `head.norm_limit`."""
 
     claims: ClassVar[tuple[str, ...]] = (
         *(f"mtrl_theorem_{number}" for number in range(1, 9)),
@@ -97,7 +103,7 @@ class MTRL:
         return 10 if situation.sources and not situation.auxiliary else None
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
-        """On interval bounds alone, the default network tends to collapse to a constant."""
+        """Mix in the clean loss, since interval bounds alone tend to give a constant network."""
         source = {"clean_weight": 0.5, "learning_rate": 0.01}
         certified = traits_of(self.source.objective).plain_loss == "certified"
         return {"algorithm": {"source": source}} if certified else {}
@@ -113,7 +119,7 @@ class MTRL:
         )
 
     def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:
-        """Scratch trains as the sources do, on the target's objective, for both stages' steps."""
+        """Scratch gets the source settings, the target's objective and both stages' steps."""
         rows = sum(map(len, {id(task.x): task for task in sources}.values()))
         rows = rows or self.source.batch_size
         steps = self.source.epochs_for(rows) * -(-rows // self.source.batch_size)
@@ -193,6 +199,7 @@ class Scratch:
     """Train the representation and the head on the target's rows alone."""
 
     target: Training = _NETWORK
+    """How the whole model trains on the target."""
 
     from_scratch = True
 

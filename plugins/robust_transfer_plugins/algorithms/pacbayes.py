@@ -41,17 +41,21 @@ class PacBayes:
     """Learn the representation as mtrl does, then the head with the best PAC-Bayes guarantee."""
 
     source: Training = _SOURCE
+    """How the representation trains on the source tasks."""
     prior: Literal["transferred", "zero"] = "transferred"
     """`transferred` is centred on the sources' heads and shaped by them; `zero` ignores them."""
     prior_size: int = 0
-    """Training rows that move the prior's centre, and so do not count towards the guarantee."""
+    """How many training rows are used to move the prior's centre. They do not count towards the
+    guarantee."""
     single_draw: bool = False
     """Return one head drawn from the posterior, in place of its mean."""
     draws: int = DRAWS
-    """Heads drawn to measure the guarantee of the mean. More make it a little tighter."""
+    """How many heads are drawn to measure the guarantee. More draws make it a little tighter."""
     steps: int = 100
+    """The number of gradient steps on the guarantee."""
     learning_rate: float = 0.15
-    """In deviations of the prior, times √(rows / weights): more rows pay for a longer way."""
+    """The step size, in standard deviations of the prior. It is multiplied by √(rows / weights),
+    because with more rows the head can afford to move further from the prior."""
 
     example: ClassVar[dict[str, Any]] = {"prior_size": 10, "steps": 5}
 

@@ -1,4 +1,4 @@
-"""The two objectives of the PAC-Bayes head, on rows whose features were enclosed once.
+"""The two objectives that train the PAC-Bayes head, on cached interval bounds of the features.
 
 They only steer the search. The guarantee is computed afresh from the head that comes out.
 """

@@ -52,14 +52,16 @@ class Pooled:
     """Learn one robust predictor from all sources, and correct it on the target."""
 
     width: int = 32
-    """Hidden units in each of the three networks. 0 leaves the networks out."""
+    """The number of hidden units in each of the three networks. 0 leaves the networks out."""
     steps: int = 500
     """The most gradient steps on the sources. Small tables take fewer."""
     episodes: int = 16
-    """How many times a held-out source plays the target, to weigh the penalties."""
+    """How many times a held-out source stands in for the target, to compare the penalties."""
     lam: float | None = None
-    """A number fits plain A-RERM under this one penalty, which the second paper's bounds need."""
+    """With a number, the correction is plain A-RERM under this one penalty, which the A-RERM bounds
+    need. With null, several penalties are weighed by how well they do on held-out rows."""
     target: Weighting = field(default_factory=Weighting)
+    """How the classes are weighted."""
 
     example_config = {"representation": "identity"}  # noqa: RUF012 (never changed)
 

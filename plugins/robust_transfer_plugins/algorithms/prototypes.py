@@ -32,13 +32,14 @@ class Prototypes(MTRL):
     """Learn a representation whose class means classify, freeze it, and fit the target's head."""
 
     source: Training = _SOURCE
+    """How the representation trains on episodes of the source tasks."""
     ways: int = 12
     """The most classes in an episode. A step takes as many episodes as fit in `batch_size`."""
     shots: int = 4
     """The most rows of each class in an episode."""
     shrink: float = 0.0
-    """Each step moves the weights of every layer but the first this many learning rates towards
-    zero. Sparse layers have tighter interval bounds."""
+    """An l1 penalty. Each step moves the weights of every layer but the first towards zero, by this
+    multiple of the learning rate. Sparse layers have tighter interval bounds."""
 
     claims = ()
     """The first paper's source stage minimises each task's own loss, which episodes do not."""

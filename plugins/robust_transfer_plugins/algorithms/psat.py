@@ -49,16 +49,23 @@ class PSAT(HypothesisTransfer):
     """One pass of proximal stochastic gradient steps, from the auxiliary model."""
 
     lam: float = 0.01
+    """The weight of the penalty on the distance from the starting weights."""
     beta: tuple[float, ...] | None = None
-    """One weight for each auxiliary model. None: equal weights that sum to 1."""
+    """One weight for each auxiliary model. With null, the weights are equal and sum to 1."""
     step_constant: float | None = None
-    """c. None: 0.9 / H, and at most 1, with the smoothness H bounded on the training rows."""
+    """The size of the first step. With null it is 0.9 / H, and at most 1, where H bounds the loss's
+    smoothness on the training rows."""
     batch_size: int = 1
+    """The rows in each step. The theorems need 1."""
     epochs: int = 1
+    """The number of passes over the rows. The theorems need 1."""
     schedule: Literal["inverse", "inverse_sqrt", "constant", "cosine"] = "inverse"
+    """How the step shrinks: `inverse`, which the theorems need, `inverse_sqrt`, `constant` or
+    `cosine`."""
     with_replacement: bool = False
-    """Draw each step's row afresh, as the paper's proofs do."""
+    """Draw the rows with replacement, as the paper's proofs do."""
     objective: str | Objective = "adversarial"
+    """What each step minimises. The theorems need `adversarial`."""
 
     claims = (
         *("htl_lemma_b4", "htl_lemma_4_1", "htl_lemma_4_1_squared", "htl_theorem_4_2"),
@@ -77,7 +84,7 @@ class PSAT(HypothesisTransfer):
         )
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
-        """Where the paper's supremum has a closed form, take that."""
+        """Use the exact attack on a linear model, since the paper assumes the worst case."""
         settings = default_settings(models)
         linear = all(model.body is not None and is_affine(model.body) for model in models)
         exact = self.hypothesis == "linear" and traits_of(self.objective).plain_loss == "attacked"
@@ -94,7 +101,7 @@ class PSAT(HypothesisTransfer):
         )
 
     def baselines(self, sources: Sequence[Task], setup: Setup) -> dict[str, Any]:
-        """One pass from zero would be a feeble rival, so scratch is A-RERM."""
+        """The scratch baseline is A-RERM, because one pass from zero would be too easy to beat."""
         if not setup.auxiliary:
             return {}
         untouched = {"name": "auxiliary", "beta": self.beta, "source": asdict(self.source)}

@@ -1,4 +1,4 @@
-"""A threat's set around fixed inputs, with the values that every step needs computed once."""
+"""The set that a threat allows around fixed inputs, precomputed so that attack steps are quick."""
 
 from dataclasses import dataclass, fields, replace
 from inspect import isfunction

@@ -1,4 +1,4 @@
-"""The held-out bracket: on the robust error, and on a robust loss with a declared clip.
+"""Bounds from held-out rows: on the robust error, and on a robust loss that is cut off.
 
 Certificates give the upper ends and attacks the lower ones. Each end spends delta / 2.
 """
@@ -41,7 +41,7 @@ def _end(
 
 @dataclass(frozen=True)
 class Holdout:
-    """The upper end of the bracket: uncertified held-out rows, at confidence 1 − delta / 2."""
+    """An upper bound on the robust error from the held-out rows, at confidence 1 − delta / 2."""
 
     needs = ("heldout/rows", "heldout/certified_error")
 
@@ -56,10 +56,10 @@ class Holdout:
 
 @dataclass(frozen=True)
 class HoldoutLoss:
-    """The upper end for the robust loss cut off at `clip`, at confidence 1 − delta / 2."""
+    """An upper bound on the robust loss cut off at `clip`, at confidence 1 − delta / 2."""
 
     clip: float
-    """In the loss's units. Choose it before seeing any held-out loss."""
+    """The value at which each row's loss is cut off. Choose it before seeing any held-out loss."""
 
     needs: ClassVar[tuple[str, str]] = ("heldout/rows", "heldout/certified_row_losses")
     side: ClassVar[Literal["upper", "lower"]] = "upper"
@@ -81,7 +81,7 @@ class HoldoutLoss:
 
 @dataclass(frozen=True)
 class HoldoutLossLower(HoldoutLoss):
-    """The lower end for the robust loss cut off at `clip`, at confidence 1 − delta / 2."""
+    """A lower bound on the robust loss cut off at `clip`, at confidence 1 − delta / 2."""
 
     needs = ("heldout/rows", "heldout/attacked_row_losses")
     side = "lower"

@@ -24,7 +24,8 @@ class NewTask:
     """The robust error of a model for a new task, if that is exchangeable with the sources."""
 
     tasks: int | None = None
-    """How many source tasks to hold out. None: the fewest that give a bound, 24 at delta 0.05."""
+    """How many source tasks to hold out. With null, it is the fewest that give a bound: 24 at delta
+    0.05."""
 
     needs: ClassVar[tuple[str, ...]] = tuple(f"new_task/{name}" for name in _NAMES)
     measures: ClassVar[tuple[str, ...]] = ("heldout/certified_error",)

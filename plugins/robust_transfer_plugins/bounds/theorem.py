@@ -38,7 +38,7 @@ def from_host(run: RunOutline, *names: str) -> dict[str, Condition]:
 
 @dataclass(frozen=True)
 class Theorem:
-    """A field that is set is an argument of the formula, and takes the place of any estimate."""
+    """A paper's result as a bound. A field that the user sets replaces that input's estimate."""
 
     formula: ClassVar[str]
     inputs: ClassVar[Mapping[str, str]]

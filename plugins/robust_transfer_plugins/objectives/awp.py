@@ -24,6 +24,7 @@ class AWP:
     gamma: float = 0.01
     """How far a layer's weights move, as a share of their norm."""
     base: Objective = _ADVERSARIAL
+    """The objective that is evaluated at the perturbed weights."""
 
     def __post_init__(self) -> None:
         require(0 <= self.gamma < math.inf, "gamma must be finite and not negative.")

@@ -20,7 +20,7 @@ class MART:
     """Adversarial training that attends most to misclassified rows (Wang et al., 2020)."""
 
     weight: float = 5.0
-    """The paper's λ."""
+    """The weight of the divergence, which the paper calls λ."""
 
     traits = ObjectiveTraits(kinds=("binary", "multiclass"))
 

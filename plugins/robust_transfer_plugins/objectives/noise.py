@@ -30,7 +30,8 @@ class Noise:
     """The loss on inputs with fresh Gaussian noise added (Cohen et al., 2019)."""
 
     sigma: float | None = None
-    """The noise's standard deviation, in the units of eps. None: the threat's l2 radius."""
+    """The noise's standard deviation, in the units of eps. With null, it is the threat's l2
+    radius."""
 
     traits = ObjectiveTraits(attacks=False)
 

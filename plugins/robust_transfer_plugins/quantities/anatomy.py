@@ -1,4 +1,4 @@
-"""A run's parts in the form that the theorems on one real output speak of."""
+"""Splitting a model with one output into features, head and auxiliary part, as theorems do."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Quantities made from estimates and from other quantities, with their origin carried along."""
+"""Building a `Quantity` from estimates or other quantities, while recording how certain it is."""
 
 import math
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""One plugin class for many related quantities."""
+"""A base class for a plugin that computes many related quantities, each with its own function."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

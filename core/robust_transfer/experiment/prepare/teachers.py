@@ -1,4 +1,4 @@
-"""Warnings about auxiliary models that are too fragile to build on, but could serve as teachers."""
+"""Noticing auxiliary models that have no gradient, and naming the algorithms that take them."""
 
 from collections.abc import Iterator, Sequence
 

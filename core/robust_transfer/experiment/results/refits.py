@@ -1,4 +1,4 @@
-"""Learning other rows exactly as the run learnt the target's, to see how well that goes."""
+"""Training and evaluating again on other rows, exactly as the run did on the target's."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-"""Settling a run's decision threshold. Test rows play no part in it."""
+"""Choosing a run's decision threshold. Test rows play no part in it."""
 
 import math
 from collections.abc import Callable

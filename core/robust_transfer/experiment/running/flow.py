@@ -1,4 +1,4 @@
-"""One run and its baselines, as every rank goes through them. Rank 0 alone has a store."""
+"""The steps of one run and its baselines. Every rank executes them, and only rank 0 has a store."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -40,7 +40,7 @@ class Request:
 
     parent: str | None = None
     label: str | None = None
-    """It marks a baseline."""
+    """The baseline's label, if this job is a baseline."""
     earlier: str | None = None
     """An unfinished run of the same job, to go on with."""
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class Request:
     begun: Path | None = None
     """A folder that gets a file named after each run, for a launcher that outlives rank 0."""
     name: str | None = None
-    """A baseline's, made from its parent's."""
+    """The run name of a baseline, which is made from its parent's."""
 
 
 def run_on(

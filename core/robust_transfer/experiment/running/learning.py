@@ -1,4 +1,4 @@
-"""The algorithm's two phases, each with its own random stream."""
+"""Calling the algorithm's `pretrain` and `adapt`, each with its own random stream."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

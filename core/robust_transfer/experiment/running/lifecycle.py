@@ -1,4 +1,4 @@
-"""Keeping a run's status true, however the run ends."""
+"""Setting a run's final status, whether it finishes, fails or is interrupted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -128,7 +128,7 @@ def require_same(world: World, digests: Mapping[str, object]) -> None:
 
 
 def check_device(trainer: TrainerConfig) -> None:
-    """Not among a job's checks, since a login node prepares jobs for GPUs that it lacks."""
+    """Check the device at the start of a run, since a login node lacks the GPUs of its jobs."""
     on_gpu = trainer.accelerator in ("gpu", "cuda")
     if on_gpu or (trainer.accelerator == "auto" and torch.cuda.is_available()):
         found = torch.cuda.device_count()

@@ -42,7 +42,7 @@ _log = logging.getLogger("robust_transfer")
 
 
 def _deciding(job: Job, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings by dotted key, but for where the run computes and finds its data."""
+    """The settings by dotted key, except those for where the run computes or finds its data."""
     trainer = {key: config["trainer"][key] for key in ("precision", "callbacks")}
     config = {**config, "trainer": trainer, "tracking": None}
     paths = [key for key, value in vars(job.config.data).items() if isinstance(value, Path)]
@@ -77,7 +77,7 @@ def input_digests(
 
 
 def write_order(folder: Path, job: Job, callbacks: Sequence[object] = ()) -> None:
-    """A config that holds live objects is marked, since no file can stand in for those."""
+    """Save the job for resuming. Python objects in its config are named, but not saved."""
     plain = (str, int, float, list, dict, os.PathLike, type(None))
     order = {
         "format": FORMAT,
@@ -204,7 +204,7 @@ def _as_recorded(
 
 
 def write_measured(folder: Path, result: Result, bound_step: int) -> None:
-    """The run's own result, so that a stop among its baselines does not cost the evaluation."""
+    """Save the run's own result, so that an interruption among its baselines does not lose it."""
     write_atomically(folder / _MEASURED, json.dumps([asdict(result), bound_step], default=str))
 
 

@@ -1,4 +1,4 @@
-"""Evaluation shared among ranks. Rank r takes rows r, r + ranks, ..., so none is padded in."""
+"""Dividing an evaluation among ranks. Rank r takes rows r, r + ranks, ..., so each counts once."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Where each entry of each tensor comes from.
+"""Tracking which earlier values each entry of a tensor comes from, while a model is captured.
 
 Every entry that depends on the input has a number, kept in a shadow of the tensor's memory. A view
 reads the shadow through its own strides, and an operation that only copies entries is run on the

@@ -1,4 +1,4 @@
-"""Everything that a model's Python can remember from one call to the next.
+"""Finding the Python state that a model could carry from one call to the next.
 
 If a call leaves all of it as it was, and draws on no outside source, then the next call starts from
 the same state and takes the same path. That rules out a branch that is taken once in a thousand

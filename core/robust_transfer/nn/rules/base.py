@@ -14,19 +14,19 @@ from robust_transfer.nn.relaxations import Affine, Step
 
 
 class UnknownLayer(InputError):
-    """The model holds a layer that the caller has no rule for."""
+    """Raised when a model holds a layer that has no rule for what is asked of it."""
 
 
 @dataclass(frozen=True, eq=False)
 class LayerRule:
-    """The rules for one module type, or for one function of a tensor.
+    """How to store and bound one type of module, or one function of a tensor.
 
     A subclass sets `module` or `function` or both, and defines `interval`. It may add `relax`,
     which `crown` needs, and `lipschitz`. The layer must treat each row alone and be deterministic.
     """
 
     module: ClassVar[type[nn.Module] | None] = None
-    """Matched by exact type, because a subclass may compute anything."""
+    """The type of module. It is matched exactly, because a subclass may compute anything."""
     function: ClassVar[Callable[..., Tensor] | None] = None
     """A function of one tensor that a `forward` may call, such as `torch.sin`."""
     arguments: ClassVar[tuple[str, ...]] = ()
@@ -38,8 +38,9 @@ class LayerRule:
     mixes = False
     """Whether an output is a weighted sum of several inputs, which loosens later intervals."""
     example_settings: ClassVar[dict[str, Any]] = {}
+    """The arguments with which `plugins check` builds the layer."""
     example_shape: ClassVar[tuple[int, ...]] = (2, 4, 4)
-    """`plugins check` builds the layer with those arguments, and tries it on rows of this shape."""
+    """The shape of the inputs on which `plugins check` tries it."""
 
     def accepts(self, layer: Any) -> bool:
         """Whether the bounds hold for a layer with these settings."""
@@ -84,11 +85,12 @@ class LayerRule:
 
     @property
     def has_relaxation(self) -> bool:
+        """Whether the rule defines `relax`."""
         return type(self).relax is not LayerRule.relax
 
 
 class AffineRule(LayerRule):
-    """An affine layer is its own linear relaxation."""
+    """The rule for an affine layer. It supplies `relax`, since such a layer is already linear."""
 
     affine = True
 

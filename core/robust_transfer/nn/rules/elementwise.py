@@ -17,7 +17,7 @@ GRID = 24  # equal parts of an input's range, at whose ends the curve is measure
 
 @dataclass(frozen=True)
 class Curve:
-    """A continuous function f of one number."""
+    """Three facts about a continuous activation function f, from which all its bounds follow."""
 
     slope: float
     """An upper bound on |f′|."""
@@ -34,9 +34,11 @@ class ElementwiseRule(LayerRule):
     """The rule for a layer that applies one function to each entry. A subclass defines `curve`."""
 
     def curve(self, layer: Any) -> Curve:
+        """The facts about this layer's function."""
         raise NotImplementedError
 
     def interval(self, layer: Any, box: Box) -> Box:
+        """The function's range over the box."""
         # The copy protects the clean values of other branches from a layer that works in place.
         clean = layer(box.clean.clone() if getattr(layer, "inplace", False) else box.clean)
         breaks = self.curve(layer).breaks
@@ -56,6 +58,7 @@ class ElementwiseRule(LayerRule):
         return [Lines(slope, least - at_clean, slope, most - at_clean, box.clean)]
 
     def lipschitz(self, layer: Any, shape: torch.Size | None) -> float:
+        """The curve's `slope`."""
         return self.curve(layer).slope
 
     def _extremes(self, layer: Any, box: Box, slope: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The adversarial objective by turns: solve the head on a bank of attacked features, then attack.
+"""The `bank` solver, which alternates between fitting a head on cached attacks and attacking it.
 
 Any attack will do. One that can carry on from its last points takes only a few steps in each round.
 """

@@ -1,4 +1,4 @@
-"""Feature vectors that attacks have reached, and the heads that do best against them.
+"""The bank: a cache of each row's attacked features, and the heads that do best against it.
 
 A row's largest loss over its vectors is convex in the head and never above its robust loss, so
 each attack adds a cutting plane, and minimising over the head needs no network.

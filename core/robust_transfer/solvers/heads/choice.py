@@ -42,7 +42,7 @@ def head_solver(body: nn.Module, task: Task, training: Training, fit: Fit) -> He
 
 
 def _convex(body: nn.Module, task: Task, training: Training, setup: Setup) -> ConvexSolver | None:
-    """A share of the clean loss is each row once more, in a box of no size."""
+    """The convex solver. To mix in the clean loss, each row is added again with radius 0."""
     predictor, share = Predictor(task.shape, task.outputs, body), training.clean_weight
     robust = as_convex(predictor, task, replace(training, clean_weight=0.0), setup)
     if robust is None or not share or plain_loss(training, setup) == "clean":

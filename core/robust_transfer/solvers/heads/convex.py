@@ -1,4 +1,4 @@
-"""Where learning the predictor is a convex problem, stating it for the solver.
+"""The `convex` solver for a head: stating its training as a `Problem`, where that is possible.
 
 It is convex when every part is affine in the input. With the certified objective it is also convex
 for any parts, since their last nonlinear layers are then replaced by boxes that h cannot change.
@@ -141,7 +141,7 @@ def _footprint(problem: solvers.Problem) -> int:
 def as_convex(
     predictor: Predictor, task: Task, training: Training, setup: Setup
 ) -> ConvexSolver | None:
-    """None where the problem is not convex, or is one that the solver does not know."""
+    """The convex solver for this predictor, or None if the problem is not one that it can solve."""
     formula = confirmed_formula(setup.loss, task.kind, task.outputs)
     plain = plain_loss(training, setup) and not (
         training.clean_weight or task.augment or task.is_random

@@ -26,11 +26,14 @@ _HIDDEN_SPREAD = 0.3  # with less than a few steps' worth, all units of a sign l
 
 @dataclass(frozen=True, eq=False)
 class Trainable:
-    """A model in which only `layer`, and perhaps β, trains."""
+    """A `Predictor` as a module for gradient steps. Only `layer`, and perhaps β, is trained."""
 
     model: nn.Module
+    """The whole model, on raw inputs."""
     total: Sum | None
+    """The sum of h and the auxiliary models, whose weights hold β. None if the model is h alone."""
     layer: nn.Linear
+    """The trained layer of h."""
     scaling: Normalize
     """Rescales the features before `layer`. It changes the optimiser's path, not the objective."""
 
@@ -38,7 +41,7 @@ class Trainable:
     def of(
         cls, predictor: Predictor, task: Task, beta: Sequence[float], generator: torch.Generator
     ) -> "Trainable":
-        """h starts at zero. Hidden units start as random twins, whose top weights cancel."""
+        """Build the model with h = 0. Hidden units start as equal pairs whose outputs cancel."""
         if predictor.features is None:
             nothing = linear_layer(torch.zeros(task.outputs, 0), torch.zeros(task.outputs))
             return cls(*predictor.combined(None, beta), nothing, Normalize((0,)))
@@ -54,17 +57,19 @@ class Trainable:
         return cls(*predictor.combined(h, beta), layer, scaling)
 
     def weights(self) -> Tensor:
-        """h's true weights, with the bias last."""
+        """h's weights on the unscaled features, with the bias last."""
         weight = self.layer.weight / self.scaling.deviation
         return torch.cat([weight, (self.layer.bias - weight @ self.scaling.mean)[:, None]], dim=1)
 
     @torch.no_grad()
     def set_weights(self, weights: Tensor) -> None:
+        """Set what `weights()` returns."""
         self.layer.weight.copy_(weights[:, :-1] * self.scaling.deviation)
         self.layer.bias.copy_(weights[:, -1] + weights[:, :-1] @ self.scaling.mean)
 
     @torch.no_grad()
     def keep_within(self, setup: Setup) -> None:
+        """Scale the weights down to `head.norm_limit`, if they exceed it."""
         if setup.head.norm_limit is not None:
             weights = self.weights()
             part = counted(weights, setup)
@@ -74,6 +79,8 @@ class Trainable:
 
 @dataclass(frozen=True, eq=False)
 class GradientSolver:
+    """A `PredictorSolver` that takes gradient steps, and so works for any loss and threat."""
+
     predictor: Predictor
     task: Task
     setup: Setup
@@ -93,6 +100,7 @@ class GradientSolver:
         return float(losses.double() @ row_weights(task, self.training))
 
     def fit(self, name: str, penalty: Penalty, fit: Fit) -> Solution:
+        """Fit on all rows, as a stage with this name."""
         predictor, setup, count = self.predictor, self.setup, len(penalty.beta)
         own = Trainable.of(predictor, self.task, penalty.beta, fit.generator(name))
         if predictor.features is not None:
@@ -118,6 +126,8 @@ class GradientSolver:
         return Solution(predictor.model(weights, beta), weights, beta, objective)
 
     def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
+        """For each penalty, the cross-validated robust loss."""
+
         def model_of(index: int, fold: int, held: Tensor) -> nn.Module:
             if self.predictor.features is None:
                 return self.predictor.combined(None, penalties[index].beta)[0]

@@ -44,7 +44,7 @@ def _trained(
 
 @dataclass(frozen=True, eq=False)
 class MultiTaskSolver:
-    """Gradient steps on a head over a frozen body. Each step attacks or encloses its batch anew."""
+    """A `HeadSolver` that takes gradient steps. Each step attacks or bounds its batch anew."""
 
     body: nn.Module
     task: Task
@@ -53,7 +53,7 @@ class MultiTaskSolver:
     name: ClassVar[str] = "gradient"
 
     def held_out_losses(self, penalties: Sequence[Penalty], folds: Tensor, fit: Fit) -> list[float]:
-        """The folds are the tasks of one stage, so they share each step's pass through the body."""
+        """For each penalty, the cross-validated robust loss. The folds train in one stage."""
         tasks = [self.task.select(~held) for held in held_out(folds)]
         training = for_folds(self.training)
         if training.optimizer == "sgd":  # the mean over tasks shrinks each head's gradient
@@ -70,6 +70,7 @@ class MultiTaskSolver:
         return [loss_at(penalty.lam) for penalty in penalties]
 
     def fit(self, name: str, penalty: Penalty, fit: Fit) -> Solution:
+        """Fit on all rows, as a stage with this name."""
         training = replace(self.training, lam=penalty.lam)
         heads, objective = _trained(name, Frozen(self.body), [self.task], training, fit)
         model = heads.task_model(0)

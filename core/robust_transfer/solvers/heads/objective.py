@@ -34,7 +34,7 @@ def row_weights(task: Task, training: Training) -> Tensor:
 
 
 def counted(weights: Tensor, setup: Setup) -> Tensor:
-    """A view of the weights that the penalty and the limit count."""
+    """The weights to which the penalty and the norm limit apply: all but a `free_bias`. A view."""
     return weights[:, :-1] if setup.head.free_bias else weights
 
 

@@ -14,37 +14,54 @@ from robust_transfer.nn.affine import affine_matrix, linear_layer
 
 @dataclass(frozen=True)
 class Penalty:
-    """lam · Ω(h), with β fixed; or with β learned from that start under nu · ‖β‖² / 2."""
+    """The penalty lam · Ω(h) on the head, and the weights β of the auxiliary models."""
 
     lam: float
+    """The weight of the regularizer Ω."""
     beta: tuple[float, ...] = ()
+    """One weight for each auxiliary model. If β is learned, this is where it starts."""
     nu: float | None = None
+    """If it is given, β is learned too, under the penalty nu · ‖β‖² / 2. Otherwise β is fixed."""
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
+    """What a solver's `fit` returns."""
+
     model: nn.Module
+    """The finished model, on raw inputs."""
     weights: Tensor
     """h's weights, (outputs or width, features + 1), with the bias last."""
     beta: tuple[float, ...]
+    """The weights of the auxiliary models."""
     objective: float
+    """The robust training loss plus the penalty."""
     suboptimality: float | None = None
     """How far the objective is above the minimum at most, where that is proved."""
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """h(x) = W φ(x) + b with φ = mixing @ features, or top @ relu(W φ(x) + b)."""
+    """The fixed parts of a model h + Σ β_j f_j, whose weights a solver is to find.
+
+    The hypothesis is h(x) = W φ(x) + b, where φ(x) = mixing @ features(x). With `top`, it is top @
+    relu(W φ(x) + b).
+    """
 
     shape: tuple[int, ...]
+    """The shape of one input."""
     outputs: int
+    """The number of outputs."""
     features: nn.Module | None
-    """None: there is no h."""
+    """The fixed module that h is built on. If it is None, the model has no h."""
     auxiliary: tuple[nn.Module, ...] = ()
+    """The models f_j."""
     mixing: Tensor | None = None
+    """A fixed matrix that is applied to the features. None stands for the identity."""
     top: Tensor | None = None
+    """The fixed last layer (outputs, width) of a two-layer h."""
     trunk: nn.Module | None = None
-    """Under biased regularisation, the features that h and the f_j are all linear in."""
+    """A module that runs first, if h and the f_j are all linear in its output."""
 
     @classmethod
     def centred(cls, body: nn.Module, centre: Tensor, shape: tuple[int, ...]) -> Self:
@@ -58,23 +75,24 @@ class Predictor:
 
     @torch.no_grad()
     def feature_values(self, x: Tensor) -> Tensor:
-        """φ(x)."""
+        """φ(x), the values that h's weights multiply."""
         assert self.features is not None
         values: Tensor = self.features(x if self.trunk is None else self.trunk(x))
         return values if self.mixing is None else values @ self.mixing.T.to(values)
 
     def hypothesis(self, weights: Tensor) -> nn.Module:
-        """h. The mixing matrix goes into its last layer, where certifiers lose nothing by it."""
+        """h as a module. `mixing` is merged into its linear layer, to keep certificates tight."""
         assert self.features is not None
         weight, bias = weights[:, :-1].double(), weights[:, -1]
         layer = linear_layer(weight if self.mixing is None else weight @ self.mixing, bias)
         return nn.Sequential(Frozen(self.features), layer.requires_grad_(), *self.top_layers())
 
     def top_layers(self) -> list[nn.Module]:
+        """The ReLU and fixed layer that end a two-layer h. It is empty for any other h."""
         return [] if self.top is None else [nn.ReLU(), Frozen(linear_layer(self.top))]
 
     def combined(self, h: nn.Module | None, beta: Sequence[float]) -> tuple[nn.Module, Sum | None]:
-        """The model, and the sum inside it."""
+        """The model h + Σ β_j f_j, and its `Sum` layer if it has one."""
         if h is not None and not self.auxiliary:
             return h, None
         total = Sum(*([] if h is None else [h]), *self.auxiliary)
@@ -83,7 +101,7 @@ class Predictor:
         return (total if self.trunk is None else nn.Sequential(self.trunk, total)), total
 
     def model(self, weights: Tensor, beta: Sequence[float]) -> nn.Module:
-        """The finished model. Under biased regularisation the sum collapses to one layer."""
+        """The finished model. With a `trunk`, the sum is merged into one linear layer."""
         h = None if self.features is None else self.hypothesis(weights)
         model, total = self.combined(h, beta)
         if self.trunk is None or total is None:

@@ -1,4 +1,4 @@
-"""Running many calls in turns, so that what they ask for can be served in one batch.
+"""Running many replicates in turns, so that their training requests can be solved in one batch.
 
 Each call gets a thread, but only as a stack to pause on: one of them runs at a time, and always in
 the same order. So the calls need no locks, and keep their own global random state.

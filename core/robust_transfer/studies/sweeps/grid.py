@@ -31,7 +31,7 @@ class Point:
     key: str
     """A hash of its settings, data, auxiliary models and code."""
     kin: str
-    """The same for points that are likely to share a source stage."""
+    """A value shared by points that are likely to have the same source stage."""
     devices: int
     gpu: bool
     """Whether it would use a GPU that it found."""

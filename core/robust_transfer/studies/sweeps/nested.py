@@ -110,7 +110,7 @@ def _outcomes(
 
 
 def _kin_apart(points: Sequence[Point]) -> list[Point]:
-    """One of each kin first, so that workers seldom wait for each other's source stage."""
+    """Put points with different source stages first, so that workers seldom wait for each other."""
     seen: Counter[str] = Counter()
     turns = {}
     for point in points:

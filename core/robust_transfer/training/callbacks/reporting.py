@@ -11,7 +11,7 @@ from robust_transfer.training.stage_work import EpochHook
 
 
 class ReportEpochs(RunsLast):
-    """It runs after the callbacks that may stop the stage, so it knows which epoch is the last."""
+    """Logs each epoch. It runs after callbacks that may stop the stage, to know the last epoch."""
 
     def __init__(self, hook: EpochHook) -> None:
         self.hook = hook
@@ -23,7 +23,7 @@ class ReportEpochs(RunsLast):
 
 
 class RunLogger(Logger):
-    """Lightning's MLflow logger would end the run after one stage, and restart its steps."""
+    """Logs to the run. Lightning's MLflow logger would end it after a stage, and restart steps."""
 
     def __init__(self, log: Callable[[Mapping[str, float], int], None] | None) -> None:
         super().__init__()

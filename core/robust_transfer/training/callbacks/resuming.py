@@ -69,7 +69,7 @@ class SaveCheckpoints(RunsLast):
         self.between_steps = False
 
     def on_exception(self, trainer: pl.Trainer, module: Any, error: BaseException) -> None:
-        """A batch that cannot be read, as from a damaged file, need not cost the steps so far."""
+        """Save the steps so far if a batch cannot be read, as from a damaged file."""
         if self.save and self.between_steps and isinstance(error, InputError):
             self.save(self._checkpoint(trainer, module))
 

@@ -1,4 +1,4 @@
-"""Users' Lightning callbacks, which every gradient stage of a run gets in their first state.
+"""Users' Lightning callbacks, which are reset before every gradient stage of a run.
 
 Lightning is imported only if there are any.
 """
@@ -90,7 +90,7 @@ def check_callbacks(callbacks: Sequence[Any], has_validation_rows: bool) -> None
 
 
 def copies_of(callbacks: Sequence[Any]) -> list[Any]:
-    """For a baseline, so that the user's own objects end up describing the run's model."""
+    """Copies for a baseline, so that the user's objects describe the run's own model."""
 
     def copied(callback: Any) -> Any:
         try:

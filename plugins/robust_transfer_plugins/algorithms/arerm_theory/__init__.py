@@ -1,1 +1,1 @@
-"""The second paper's bounds on A-RERM, and the quantities that they read."""
+"""The bounds on A-RERM, and the quantities that they read."""

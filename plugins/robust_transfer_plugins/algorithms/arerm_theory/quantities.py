@@ -1,4 +1,4 @@
-"""The second paper's inputs for h + Σ β_j f_j: its constants, and the complexity of its class.
+"""What the A-RERM bounds read: the constants of h + Σ β_j f_j, and the complexity of its class.
 
 A constant holds in advance where the threat has a domain. Elsewhere the largest value on the
 training rows stands in for it, and is marked as an estimate.

@@ -1,1 +1,1 @@
-"""What heads on the target's rows say about the sources."""
+"""Using the source tasks' heads: as a prior for the target's head, and to rank the sources."""

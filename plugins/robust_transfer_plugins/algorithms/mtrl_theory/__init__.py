@@ -1,1 +1,1 @@
-"""The first paper's bounds, and the quantities that they read."""
+"""The bounds on multi-task representation learning (MTRL), and the quantities that they read."""

@@ -1,4 +1,4 @@
-"""The first paper's bounds: Adversarially Robust Multi-task Representation Learning."""
+"""The bounds of the paper Adversarially Robust Multi-task Representation Learning (MTRL)."""
 
 import math
 from collections.abc import Mapping
@@ -81,9 +81,9 @@ class _FirstPaper(Theorem):
 @dataclass(frozen=True)
 class _ExcessRisk(_FirstPaper):
     diversity: float | None = None
-    """ν. None: estimate it."""
+    """The task diversity ν of the paper's Definition 1. With null, it is estimated."""
     diversity_slack: float | None = None
-    """ε. None: estimate it."""
+    """The additive term ε of that definition. With null, it is estimated."""
 
     measured = "target/excess_risk"
     ceiling = (1.0, "both/loss_bound")
@@ -120,9 +120,9 @@ class _Inflated(_FirstPaper):
     """A result that goes through the attack factor Λ."""
 
     leading_constant: float = 1.0
-    """C. The paper gives no value, so 1 is a placeholder."""
+    """The constant C in Λ. The paper gives no value, so 1 is a placeholder."""
     scale_constant: float = 1.0
-    """c, likewise."""
+    """The constant c in Λ. The paper gives no value, so 1 is a placeholder."""
     shattering: float = 1.0
     """β: the class must fat-shatter a point at β times the loss's bound."""
 

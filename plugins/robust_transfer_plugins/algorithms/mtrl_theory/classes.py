@@ -1,4 +1,4 @@
-"""The sizes of the first paper's two classes: the sources' networks, and the target's heads.
+"""The sizes of MTRL's two classes of models: the sources' networks, and the target's heads.
 
 Where the config sets no limit, a class holds whatever is no larger than the trained model. Such a
 class depends on the data, so its constants are marked as estimates.

@@ -1,4 +1,4 @@
-"""Rademacher complexities of the first paper's classes: clean, robust and local.
+"""Rademacher complexities of MTRL's classes of models: clean, robust and local.
 
 The inputs of a bound fit signs on a subsample when the rows are many, and carry the result to all
 rows at the rate 1 / √n. That rate is an assumption, so the measurements beside a bound do without

@@ -1,4 +1,4 @@
-"""Weighing the penalties: by adapting to sources that were left out, and by cross-validation.
+"""Comparing penalties for the target's correction, on held-out sources and by cross-validation.
 
 The heads under all penalties are averaged, each with a weight like its posterior probability.
 """

@@ -1,4 +1,4 @@
-"""Running stage 1, and what it hands to stage 2."""
+"""Training the pooled predictor on the sources, and what that passes on to the target's stage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The second paper's bounds on PSAT, and the quantities that they read."""
+"""The bounds on PSAT, and the quantities that they read."""

@@ -1,4 +1,4 @@
-"""PSAT's constants, in the weights of a hypothesis that is linear in them."""
+"""The constants in PSAT's bounds, for a hypothesis that is linear in its weights."""
 
 import math
 from functools import partial

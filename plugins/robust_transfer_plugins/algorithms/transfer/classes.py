@@ -27,11 +27,15 @@ from robust_transfer_plugins.algorithms.transfer.sources import (
 @dataclass(frozen=True, kw_only=True)
 class HypothesisTransfer:
     hypothesis: Literal["linear", "kernel", "two_layer"] = "linear"
+    """The form of the correction h: `linear`, `kernel` or `two_layer`. Two layers are `width` ReLUs
+    under fixed top weights ±1 / width, whose signs come in opposite pairs so that h starts at
+    zero."""
     kernel: Kernel = Kernel()  # noqa: RUF009 (it is frozen)
     width: int = 64
-    """Of the two-layer network."""
+    """The number of hidden units of `two_layer`."""
     biased: bool = False
-    """Learn one linear layer w under ‖w − u‖², where u is the auxiliary models' last layer."""
+    """Learn one linear layer w under the penalty ‖w − u‖², where u is the auxiliary models' last
+    layer. If the model is a network, h then works on its features."""
     source: Training = SOURCE_TRAINING
     """How auxiliary models are trained on source tasks."""
 

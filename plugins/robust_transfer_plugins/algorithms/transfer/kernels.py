@@ -27,17 +27,23 @@ def inverse_root(gram: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Kernel:
-    """exp(−‖x − x'‖² / (2 bandwidth²)), or (x · x' / bandwidth² + offset) ^ degree."""
+    """The kernel of `hypothesis: kernel`."""
 
     name: Literal["gaussian", "polynomial"] = "gaussian"
+    """`gaussian` is exp(−‖x − x'‖² / (2 bandwidth²)). `polynomial` is (x · x' / bandwidth² +
+    offset) ^ degree."""
     bandwidth: float | None = None
-    """None: the training rows' median distance, or for a polynomial their typical length."""
+    """The kernel's length scale. With null, it is the median distance between training rows, or for
+    a polynomial their root mean square length."""
     degree: int = 2
+    """The degree of the polynomial."""
     offset: float = 1.0
+    """The constant inside the polynomial."""
     approximation: Literal["auto", "exact", "nystrom", "random"] = "auto"
-    """`auto` is exact up to 1,000 rows, and Nyström beyond."""
+    """`exact`, `nystrom`, or `random` for random features. `auto` is exact up to 1,000 rows, and
+    Nyström beyond that."""
     features: int = 512
-    """Nyström's centres, or the number of random features."""
+    """The number of Nyström centres, or of random features."""
 
     @staticmethod
     def shorthand(name: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The parts of a model of hypothesis transfer, h + Σ β_j f_j, in the penalty's coordinates."""
+"""Splitting a model h + Σ β_j f_j into the features and penalised weights that bounds read."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The auxiliary models of a run, once those that wait for source tasks are trained."""
+"""Getting a run's auxiliary models ready, which includes training those made from source tasks."""
 
 import copy
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ SOURCE_TRAINING = Training(ramp=0.5, lam=1e-3)
 @dataclass(frozen=True, eq=False)
 class Transferred:
     models: tuple[Auxiliary, ...]
-    """Each with its body."""
+    """The auxiliary models, all of them trained."""
     source_body: nn.Module | None = None
     """h's inputs, normalised as on the sources. A network is left out: it shaped the models."""
 

@@ -1,4 +1,4 @@
-"""Lipschitz and smoothness constants, as the largest values seen. They all err down."""
+"""Lipschitz and smoothness constants, estimated by the largest values seen, so never too high."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
