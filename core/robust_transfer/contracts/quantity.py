@@ -60,7 +60,9 @@ class RunView(Protocol):
     """
 
     outline: RunOutline
+    """The run's settings, as bounds see them."""
     effort: Effort
+    """How much work an estimate may take."""
     seed: int
     device: torch.device
     truth: Any

@@ -36,6 +36,7 @@ class Problem:
     ridge: Tensor | float
     """The weight of each v², as (R, p) or anything that broadcasts to it."""
     outputs: int = 1
+    """The number of the model's outputs. Two classes share one."""
     lasso: Tensor | None = None
     """(R, p): the weight of each |v|."""
     row_weights: Tensor | None = None
@@ -52,6 +53,7 @@ class Problem:
     """Where the Huber loss turns linear."""
 
     replicated: ClassVar[bool] = True
+    """Marks a class whose tensors have a leading axis of problems."""
 
     def __post_init__(self) -> None:
         if not self.supports(self.loss, self.kind):

@@ -43,6 +43,8 @@ _UNUSED_KEYS = frozenset({"representation", "head", "regularizer", "attack"})
 
 @dataclass(frozen=True)
 class Weighting:
+    """How the classes are weighted in the loss."""
+
     class_weight: Literal["none", "balanced"] = "none"
     """`balanced` gives every class the same weight, in the sources too."""
 

@@ -80,6 +80,8 @@ class _FirstPaper(Theorem):
 
 @dataclass(frozen=True)
 class _ExcessRisk(_FirstPaper):
+    """A result on the target's excess risk, which depends on how diverse the source tasks are."""
+
     diversity: float | None = None
     """The task diversity ν of the paper's Definition 1. With null, it is estimated."""
     diversity_slack: float | None = None

@@ -26,6 +26,8 @@ from robust_transfer_plugins.algorithms.transfer.sources import (
 
 @dataclass(frozen=True, kw_only=True)
 class HypothesisTransfer:
+    """The form of the correction h, which `arerm` and `psat` share."""
+
     hypothesis: Literal["linear", "kernel", "two_layer"] = "linear"
     """The form of the correction h: `linear`, `kernel` or `two_layer`. Two layers are `width` ReLUs
     under fixed top weights ±1 / width, whose signs come in opposite pairs so that h starts at
