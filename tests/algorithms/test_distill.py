@@ -148,6 +148,17 @@ def test_validation_rows_can_choose_the_students_epoch():
     assert taught(settings, "algorithm.target.keep=best")[1]["best_epoch_of_target"] == 1
 
 
+def test_on_a_table_it_is_the_default_only_with_a_model_to_teach():
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    data = {"name": "table", "frame": frame.assign(y=xor(X)), "label_column": "y"}
+    data |= {"test_size": 50, "unlabelled": "rest"}
+    plain = {"data": data, "threat": config()["threat"], "baselines": {}}
+    trees = DecisionTreeClassifier().fit(frame, xor(X))
+    assert prepare(plain).outline().algorithm == "pooled"
+    assert prepare({**plain, "auxiliary": trees}).outline().algorithm == "distill"
+    assert prepare(plain, ["algorithm=distill", "baselines.pooled.algorithm=pooled"]).baselines
+
+
 def test_other_algorithms_point_here():
     trees = DecisionTreeClassifier().fit(OLD, xor(OLD))
     with pytest.raises(InputError, match=r"not linear.*algorithm=distill"):

@@ -38,7 +38,7 @@ class DefaultCandidate(Protocol):
         """How well it suits the situation, or None if it should not be the default there.
 
         The host takes the candidate with the highest priority that accepts the whole config.
-        The built-in priorities lie between 0 and 30.
+        The built-in priorities lie between 0 and 40.
         """
 
 

@@ -61,7 +61,10 @@ class Distill:
 
     @classmethod
     def default_priority(cls, situation: Situation) -> float | None:
-        return 40 if situation.unlabelled else None
+        """Trees that know only a table's few labels seldom teach enough to beat `pooled`."""
+        if not situation.unlabelled:
+            return None
+        return 15 if situation.is_table and not situation.auxiliary else 40
 
     def defaults(self, target: Task, threat: Threat, models: Sequence[Auxiliary]) -> dict[str, Any]:
         """On interval bounds alone, the default network tends to collapse to a constant."""
