@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST_FLAGS ?= -m "not slow"
 BENCHMARKS ?= quickstart tables heads reports omniglot hypothesis_transfer guarantees coverage autoattack pgd \
-	attack_memory certifiers data estimators kernel_memory many_classes kills jobs overhead random_start replicates studies startup streaming \
+	attack_memory certifiers branch_and_bound data estimators kernel_memory many_classes kills jobs overhead random_start replicates studies startup streaming \
 	ranks smoothing conformal few_labels new_task_coverage distill_images distill_tables
 
 .PHONY: demo ui test lint docs bench gpu-check install

@@ -116,10 +116,37 @@ def test_the_bracket_closes_for_classes_and_for_a_regression():
     options = {"threat": {"name": "linf", "eps": 0.3}, "loss": "absolute"}
     rough, tight = (
         evaluate(model, x, model(x)[:, 0] + 0.01, certifiers=[name], **options)
-        for name in ("auto", "branch_and_bound")
+        for name in ("auto", {"name": "branch_and_bound", "budget": 5e9})
     )
     assert tight.attacked_loss <= tight.certified_loss < 1.02 * tight.attacked_loss
     assert rough.certified_loss > 1.05 * tight.attacked_loss
+
+
+def test_auto_proves_more_than_crown_and_says_what_is_left():
+    model, x = mlp(14, 48, 48, 1), torch.rand(12, 14)
+    model[-1].bias += 1.5 - model(x).mean()
+    options = {"threat": {"name": "linf", "eps": 0.14}, "attacks": ["pgd"]}
+    y = (model(x)[:, 0] > 0).long()
+    crown, scant, auto = (
+        evaluate(model, x, y, certifiers=[certifier], **options)
+        for certifier in ("crown", {"name": "auto", "budget": 1e6}, "auto")
+    )
+    assert auto.certified_error == auto.attacked_error < crown.certified_error
+    assert not auto.advice and not crown.advice
+    assert f"decides {int((auto.certified & ~scant.certified).sum())} of the 12" in scant.advice
+    assert "evaluation.certifiers=branch_and_bound" in scant.advice
+
+
+def test_a_counterexample_behind_a_plateau_is_found_and_not_credited_to_a_named_attack():
+    """The output is constant unless nearly all 40 inputs lean one way."""
+    model, x = mlp(40, 1, 1), torch.zeros(1, 40)
+    model[0].weight.sign_(), model[0].bias.fill_(-3.6)
+    model[2].weight.fill_(-10), model[2].bias.fill_(1)
+    options = {"y": torch.ones(1).long(), "threat": {"name": "linf", "eps": 0.1}}
+    assert evaluate(model, x, attacks=["pgd"], **options).attacked_error == 0
+    for chosen in ({}, {"attacks": ["pgd"], "certifiers": ["branch_and_bound"]}):
+        found = evaluate(model, x, **chosen, **options)
+        assert found.attacked_error == 1 and model(found.adversarial) < 0
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ def centred(offset, *layers):
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 def test_no_timestamp_is_certified_that_has_another_label_within_eps(norm, certifier):
     """Near 1.7e9, float32 has steps of 128 seconds, and eps is 30."""
-    start = 1_700_000_000
-    seconds = start + torch.arange(-700, 700, 7, dtype=torch.float64)[:, None]
+    start, step = 1_700_000_000, 49 if certifier == "auto" else 7  # it searches each open row
+    seconds = start + torch.arange(-700, 700, step, dtype=torch.float64)[:, None]
     first, last = nn.Linear(1, 1), nn.Linear(1, 1)
     model = centred(start, first, nn.ReLU(), last)
     first.weight.fill_(1), first.bias.fill_(-60), last.weight.fill_(1), last.bias.fill_(-10)

@@ -219,4 +219,6 @@ def _bracket(metrics: Mapping[str, float], details: Mapping[str, Any]) -> str:
         sentence += " To narrow it, train each stage with `objective: certified`."
     if details["caveats"]:
         sentence += " That is in doubt here: " + " ".join(details["caveats"])
+    if details.get("advice"):
+        sentence += f"\n\n{details['advice']}"
     return sentence

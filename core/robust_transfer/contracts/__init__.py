@@ -7,6 +7,7 @@ outputs, k its features, and J the margins of one row.
 
 from robust_transfer.contracts.abilities import (
     AdvisingAttack,
+    AdvisingCertifier,
     AdvisingThreat,
     CheapCertifier,
     ChecksInputs,
@@ -168,6 +169,7 @@ PROTOCOLS: dict[str, type] = {
 __all__ = [
     "PROTOCOLS",
     "AdvisingAttack",
+    "AdvisingCertifier",
     "AdvisingThreat",
     "Algorithm",
     "Attack",

@@ -118,6 +118,12 @@ class SmoothingCertifier(Certifier, Protocol):
 
 
 @runtime_checkable
+class AdvisingCertifier(Protocol):
+    def advice(self) -> str:
+        """How to spend more on the rows that stay undecided, and at what cost, in a sentence."""
+
+
+@runtime_checkable
 class ChecksInputs(Protocol):
     """A threat that fits only some inputs."""
 

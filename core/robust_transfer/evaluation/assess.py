@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robust_transfer.adapter import full_precision
 from robust_transfer.attacking import at_rest
 from robust_transfer.contracts import (
+    AdvisingCertifier,
     Attack,
     Certifier,
     ChecksInputs,
@@ -129,6 +130,7 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
     def rate(flags: Tensor, computed: object = True) -> float | None:
         return int(flags.sum()) / len(flags) if scoring.has_errors and computed else None
 
+    last = certifiers[-1][1].certifier if certifiers else None
     diagnostics = diagnose(search, clean, certified)
     means = {name: float(values.double().mean()) for name, values in losses.items()}
     return Report(
@@ -151,6 +153,7 @@ def _assess(subject: Subject, plan: Plan, known: Tensor | None) -> Report:
         loss_attacks=tuple(search.loss_records),
         certified_margins=scoring.worst_margin(proofs.safe) if proofs else None,
         standings=tuple(standings),
+        next_step=last.advice() if isinstance(last, AdvisingCertifier) else "",
     )
 
 

@@ -118,6 +118,19 @@ class Report:
     votes: Votes | None = None
     """Set if the figures are those of a smoothed model. It says which rows `abstained`, and which
     were `outvoted`."""
+    next_step: str = field(default="", repr=False)
+    """How the last certifier says that it could spend more. `advice` says whether that matters."""
+
+    @property
+    def advice(self) -> str:
+        """What more work could gain, if at least 1% of the rows are neither proved nor broken."""
+        count, rows = int((~self.certified & ~self.broken).sum()), len(self.broken)
+        if not self.next_step or self.attacked_error is None or count < 0.01 * rows:
+            return ""
+        return (
+            f"Neither a proof nor an attack decides {count:,} of the {rows:,} rows, so more work "
+            f"could narrow the gap by up to {100 * count / rows:.1f} points. {self.next_step}"
+        )
 
     @property
     def kept_rows(self) -> Tensor:

@@ -10,7 +10,9 @@ from robust_transfer.contracts import Certifier, CertifyProblem, HasNorm, Threat
 from robust_transfer.errors import require
 from robust_transfer.nn import Sum, chain, is_affine
 from robust_transfer.nn.crown import unsupported_layers
+from robust_transfer.nn.graph import leaves
 from robust_transfer.nn.lipschitz import peel
+from robust_transfer_plugins.certifiers.branch_and_bound import BranchAndBound
 from robust_transfer_plugins.certifiers.crown import Crown
 from robust_transfer_plugins.certifiers.enumerate import Enumerate
 from robust_transfer_plugins.certifiers.interval import Interval
@@ -26,7 +28,8 @@ class Auto:
     """The built-in certifiers that suit the model, cheapest first."""
 
     budget: float = BUDGET
-    """Multiply-adds that each stage of `crown` may spend on one row."""
+    """Multiply-adds that each stage of `crown` may spend on one row. `branch_and_bound` may spend
+    twice that on a row that is still open, which by default is a hundredth of its own default."""
 
     def __post_init__(self) -> None:
         require(self.budget > 0, "budget must be positive.")
@@ -47,7 +50,11 @@ class Auto:
             later.append(RKHS())
         if euclidean and _ends_in_sum(model):
             later.append(ByBranch(self.budget))
-        return [Interval(), *later, *([] if kernel else [Crown(budget=self.budget)])]
+        if not kernel:
+            later.append(Crown(budget=self.budget))
+        if not kernel and any(type(layer) is nn.ReLU for layer in leaves(model)):
+            later.append(BranchAndBound(2 * self.budget, tightest=False))
+        return [Interval(), *later]
 
     def lower_bounds(self, problem: CertifyProblem) -> Tensor:
         best = torch.full_like(problem.enough, -torch.inf)

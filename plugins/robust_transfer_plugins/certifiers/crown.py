@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from robust_transfer.contracts import CertifyProblem, Enclosed, Projectable, Threat
+from robust_transfer.contracts import CertifyProblem, Enclosed, Threat
 from robust_transfer.errors import require
 from robust_transfer.nn.cost import Footprint, chunks
 from robust_transfer.nn.crown import Relaxation, unsupported_layers
 from robust_transfer.nn.interval import flat
+from robust_transfer_plugins.certifiers.branching.attack import descend
 
 STORED_VALUES = 2**22  # hidden units, over all rows, that are relaxed at one time
 FAR = 50  # a factor that neither a bound nor a budget makes up
@@ -50,8 +51,9 @@ class Crown:
         settled = (lower > problem.enough).all(dim=1)
         rows = (~settled & ~self._out_of_reach(problem, rough, lower)).nonzero()[:, 0]
         del rough
-        if len(rows):
-            rows = rows[~_refuted(problem.select(rows))]
+        if len(rows) and problem.enough[rows].isfinite().any():
+            # A row that a short attack breaks cannot be proved.
+            rows = rows[descend(problem.select(rows), problem.x[rows], PROBE_STEPS)[0] > 0]
         if len(rows):
             lower[rows] = self._tightened(problem.select(rows), lower[rows], work)
         return lower
@@ -78,32 +80,6 @@ class Crown:
             lower[at], waiting[at] = lower[at].fmax(found), False
             waiting[rows[~(lower[at] > enough[at]) & enough[at].isfinite()]] = False
         return lower
-
-
-def _refuted(problem: CertifyProblem) -> Tensor:
-    """Rows on which a short search finds a point that no valid bound could settle."""
-    x, threat = problem.x, problem.threat
-    goal = problem.enough.where(problem.enough < torch.inf, -torch.inf)
-    refuted = torch.zeros_like(goal[:, 0], dtype=torch.bool)
-    if not goal.isfinite().any():
-        return refuted
-    point = x
-    for length in (*PROBE_STEPS, None):
-        with torch.enable_grad():
-            point = point.detach().requires_grad_()
-            outputs = flat(problem.model(point.clone()))
-            room = ((problem.specification @ outputs[..., None])[..., 0] - goal).amin(dim=1)
-            refuted |= ~(room > 0)
-            if length is None or refuted.all():
-                break
-            (slope,) = torch.autograd.grad(-room.sum(), point, materialize_grads=True)
-        point, slope = point.detach(), slope.nan_to_num(0.0)
-        if isinstance(threat, Projectable):
-            point = threat.project(x, point + length * threat.ascent(point, slope))
-        elif isinstance(threat, Enclosed):  # the bounds cover the whole box, allowed or not
-            low, high = threat.enclosure(x)
-            point = (point + length * (high - low) * slope.sign()).clamp(low, high)
-    return refuted
 
 
 OFFERS = {"crown": Crown}

@@ -159,6 +159,7 @@ def held_out_details(job: Job, report: Report) -> dict[str, Any]:
         "attacks": [asdict(record) for record in report.attacks],
         "loss_attacks": [asdict(record) for record in report.loss_attacks],
         "certifiers": list(report.certifiers),
+        "advice": report.advice,
         "diagnostics": list(report.diagnostics),
         "curve": [asdict(point) for point in report.curve],
         "recall": class_recall(report, tasks.test) if tasks.test else {},

@@ -23,6 +23,7 @@ from robust_transfer.contracts import (
     ChecksInputs,
     Inputs,
     NewRows,
+    RefutingCertifier,
     Scoring,
     Task,
     Threat,
@@ -302,6 +303,10 @@ class Predictor:
             certifiers, warnings = usable(self._certifiers, subject, self.registry)
             for warning in warnings if subject.threat is self.threat else ():
                 _log.warning("%s", warning)
+            if subject.threat is not self.threat:  # a radius would search each row many times
+                certifiers[1:] = [
+                    c for c in certifiers[1:] if not isinstance(c[1].certifier, RefutingCertifier)
+                ]
             certifiers = certifiers[:1] if quick else certifiers
             return prove(subject, certifiers, outputs) if certifiers else None
 

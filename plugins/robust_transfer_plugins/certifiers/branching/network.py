@@ -21,6 +21,8 @@ from robust_transfer.nn.crown import PASS_VALUES, Relaxation
 from robust_transfer.nn.relaxations import Branches, Choices, Lines, Rows, Step, back
 
 SPARSE = 0.25  # the share of nonzero weights below which a sparse product is quicker
+HELD_WEIGHTS = 2**25
+WEIGHT_WORK = 100  # multiply-adds that take as long as gathering and copying one weight
 LARGE = 2**14  # weights in a matrix that is worth making sparse
 
 
@@ -38,6 +40,7 @@ class Matrix:
             self.work = 3 * len(rows)
 
     def add_product(self, total: Tensor, values: Tensor) -> None:
+        total, values = total.view(len(total), -1), values.flatten(1)
         if values.dtype == torch.float64:
             total.addmm_(self.exact, values)
         elif self.sparse is None:
@@ -130,19 +133,27 @@ class Network:
         return threat if self.relaxation.start.ball and isinstance(threat, Supported) else None
 
     def spread(self, changes: Tensor) -> Tensor:
-        """(free inputs, columns) as flat rows of doubles, with zeros for the fixed inputs."""
+        """(free inputs, ...) as flat rows of doubles, with zeros for the fixed inputs."""
         clean = self.relaxation.start.clean
-        rows = clean.new_zeros(changes.shape[1], clean.numel())
-        return rows.index_copy_(1, self.free, changes.T.double())
+        rows = clean.new_zeros(changes[0].numel(), clean.numel())
+        return rows.index_copy_(1, self.free, changes.flatten(1).T.double())
 
     def points(self, changes: Tensor) -> Tensor:
         clean = self.relaxation.start.clean
         return clean + self.spread(changes).view(-1, *clean.shape[1:])
 
 
-def open_units(relaxation: Relaxation) -> int:
-    """How many units the reduced network of one row would have."""
-    return sum(int(_kept(lines).sum()) for lines in _all_lines(relaxation.path))
+def reduction_work(relaxation: Relaxation, share: float = 1.0) -> float:
+    """The multiply-adds of `Network.of`, if this share of the nonlinear units were left.
+
+    It is zero if there is nothing to split, and infinite if the network would take too much memory.
+    """
+    inputs = int(relaxation.start.radius.count_nonzero())
+    units = share * sum(int(_kept(lines).sum()) for lines in _all_lines(relaxation.path))
+    weights = units * (units + inputs)
+    if weights > HELD_WEIGHTS:
+        return torch.inf
+    return units * relaxation.work + WEIGHT_WORK * weights if inputs else 0.0
 
 
 def _all_lines(path: list[Step]) -> Iterator[Lines]:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,16 +13,17 @@ from robust_transfer.nn.cost import chunks
 from robust_transfer_plugins.certifiers.branching.dual import (
     Meter,
     Pass,
-    Solution,
     solve,
     step_work,
 )
-from robust_transfer_plugins.certifiers.branching.network import Network
+from robust_transfer_plugins.certifiers.branching.network import Layer, Network
 
 BATCH_VALUES = 2**17  # in the domains that are bounded at one time, to stay near the cache
-RANGE_STEPS, ROOT_STEPS, STEPS = 12, 30, 6  # of Adam: for a unit's range, the whole set and a part
-FEW_INPUTS = 10  # beyond which no input is split
-UNITS_PER_INPUT = 2  # with fewer open ReLUs than this, they are split instead
+RANGE_STEPS, ROOT_STEPS, STEPS = 12, 30, 3  # of Adam: for a unit's range, the whole set and a part
+LEAF_STEPS = 90  # for a part that cannot be split
+TELLING = 100  # parts for each root, from which on the pace of a proof can be judged
+FEW_INPUTS = 24  # beyond which no input is split
+UNITS_PER_INPUT = 3  # with fewer open ReLUs than this, they are split instead
 HELD_VALUES = 2**25  # in all open domains. Beyond it, those that are nearest to a proof go first
 
 
@@ -60,7 +62,9 @@ class Tree:
         self.settled = torch.full_like(goal, torch.inf)
         """For each output, the least bound of the parts that are closed."""
         self.heap: list[tuple[float, int, Domains]] = []
-        self.open = 0
+        self.open = self.bounded = self.roots = 0
+        """How many parts are open, have been bounded, and were open before the first split."""
+        self.first_room = 0.0
         self.stuck = False
         """Whether a part that cannot be split has stopped short of its goal."""
         self._order = itertools.count()
@@ -73,11 +77,13 @@ class Tree:
         later = sum(len(layer.bias) for layer in network.layers[1:])
         affordable = self.meter.left / 2 / (each * later + call * len(network.layers) / 2) - 3
         if (steps := min(RANGE_STEPS, int(affordable))) > 1:
-            self._tighten(lower, upper, steps)
+            self._tighten(lower, upper, network.layers[1:], steps)
         lower, upper = lower.repeat(count, 1), upper.repeat(count, 1)
         output = torch.arange(count, device=bound.device)
-        dual = Pass(network, network.layers, lower.T, upper.T).first_dual().T
+        lines = Pass(network, network.layers, lower.T[..., None], upper.T[..., None])
+        dual = lines.allowed()[..., 0].T
         self._push(Domains(output, bound, lower, upper, dual, output, lower), ROOT_STEPS)
+        self.roots, self.first_room = self.open, self.heap[0][0] if self.heap else 0.0
 
     def grow(self) -> None:
         """Split a batch of open parts in two, and bound the halves."""
@@ -95,9 +101,17 @@ class Tree:
             self._push(self._halves(domains[(~ended).nonzero()[:, 0]]), STEPS)
 
     def within_reach(self) -> bool:
-        """Whether the work that is left would pay for splitting each open part once."""
+        """Whether the work that is left may be enough for a proof.
+
+        The worst bound gains about the same each time that the tree doubles. It may treble.
+        """
         each, _ = step_work(self.network, self.network.layers)
-        return 2 * self.open * (STEPS + 3) * each < self.meter.left
+        affordable, room = self.meter.left / ((STEPS + 3) * each), self.heap[0][0]
+        if self.bounded < TELLING * self.roots:
+            return 2 * self.open < affordable
+        pace = (room - self.first_room) / math.log(self.bounded / self.roots)
+        promise = 3 * pace * math.log1p(affordable / self.bounded)
+        return 2 * self.open < affordable and room + promise >= 0
 
     def worst(self, count: int) -> Domains:
         parts = [part for _, _, part in heapq.nsmallest(2, self.heap)]
@@ -113,7 +127,7 @@ class Tree:
     def _finish(self, domains: Domains) -> None:
         """With nothing left to split, only a longer search for the dual can raise a bound."""
         before = domains.bound
-        after = self._push(domains, 20 * STEPS)
+        after = self._push(domains, LEAF_STEPS)
         short = self.goal[domains.output] - after
         self.stuck |= bool((short > 10 * (after - before)).any())
 
@@ -127,84 +141,86 @@ class Tree:
         halves.dual[by_unit, halves.split[by_unit] - inputs] = 0
         if not by_unit.all():  # a smaller box narrows the range of every unit
             lower, upper = halves.lower[~by_unit], halves.upper[~by_unit]
-            self._tighten(lower, upper, 0)
+            self._tighten(lower, upper, self.network.layers, 0)
             halves.lower[~by_unit], halves.upper[~by_unit] = lower, upper
             # A slope means nothing as the multiplier of a unit whose sign has become known.
             halves.dual[~by_unit] *= ((lower < 0) & (upper > 0))[:, inputs:]
         return halves
 
-    def _tighten(self, lower: Tensor, upper: Tensor, steps: int) -> None:
+    def _tighten(self, lower: Tensor, upper: Tensor, layers: list[Layer], steps: int) -> None:
         """Narrow the ranges of the ReLUs whose sign is open, layer by layer, in place."""
-        network, across = self.network, (lower.T, upper.T)
-        for layer in network.layers[bool(steps) and len(lower) == 1 :]:
+        network = self.network
+        for layer in layers:
             at = slice(network.inputs + layer.units.start, network.inputs + layer.units.stop)
             low, high = lower[:, at], upper[:, at]
-            rows, units = ((low < 0) & (high > 0)).nonzero(as_tuple=True)
-            for part in chunks(len(units), 2 * at.start, BATCH_VALUES):
-                row, unit = rows[part], units[part]
-                sign = network.lower.new_tensor([1, -1]).repeat_interleave(len(unit))
-                ends = [end[: at.start] for end in across]
-                if len(lower) > 1:
-                    ends = [end.gather(1, row.repeat(2).expand(at.start, -1)) for end in ends]
-                else:
-                    ends = [end.repeat(1, len(sign)) for end in ends]
-                found = solve(network, self.meter, layer, unit.repeat(2), sign, *ends, None, steps)
-                least, most = _rounded_down(found.bound).chunk(2)
-                low[row, unit] = low[row, unit].maximum(least)
-                high[row, unit] = high[row, unit].minimum(-most)
+            wanted = (low < 0) & (high > 0)
+            counts, order = wanted.sum(dim=1), wanted.argsort(dim=1, descending=True, stable=True)
+            queue = counts.argsort(descending=True, stable=True)[: int(counts.count_nonzero())]
+            while len(queue):  # parts with like counts go together, so that little is padded
+                most = int(counts[queue[0]])
+                size = max(1, BATCH_VALUES // (2 * most * at.start))
+                rows, queue = queue[:size], queue[size:]
+                for some in chunks(most, 2 * at.start, BATCH_VALUES):
+                    units = order[rows, :most][:, some]
+                    sign = network.lower.new_tensor([1, -1]).repeat_interleave(units.shape[1])
+                    problems = (units.repeat(1, 2), sign, lower[rows], upper[rows], None, steps)
+                    found = solve(network, self.meter, layer, *problems)
+                    least, negated = _rounded_down(found.bound).chunk(2, dim=1)
+                    cells = (rows[:, None], units)
+                    low[cells], high[cells] = low[cells].fmax(least), high[cells].fmin(-negated)
 
     def _push(self, domains: Domains, steps: int) -> Tensor:
         """Bound the domains, and keep those that stay open."""
-        network, sign = self.network, torch.ones_like(domains.bound)
-        lower, upper, dual = (
-            v.T.contiguous() for v in (domains.lower, domains.upper, domains.dual)
-        )
-        found = solve(
-            network, self.meter, network.outputs, domains.output, sign, lower, upper, dual, steps
-        )
-        bound = domains.bound.maximum(found.bound)
+        network, one = self.network, self.goal.new_ones(1)
+        problems = (domains.output[:, None], one, domains.lower, domains.upper, domains.dual, steps)
+        found = solve(network, self.meter, network.outputs, *problems)
+        bound = domains.bound.maximum(found.bound[:, 0])
         domains = replace(
             domains,
             bound=bound,
-            dual=found.dual.T,
-            split=self._choose(lower, upper, found),
-            minimiser=found.primal[: network.inputs].T,
+            dual=found.dual[..., 0].T.float().contiguous(),
+            split=self._choose(
+                domains, found.slopes[network.inputs :, :, 0].T.float().contiguous()
+            ),
+            minimiser=found.primal[: network.inputs, :, 0].T.contiguous(),
         )
         room = bound - self.goal[domains.output]
         closed = room > 0
         self.settled.scatter_reduce_(0, domains.output[closed], bound[closed], "amin")
         order = room.argsort(stable=True)[: int((~closed).sum())]
-        self.open += len(order)
+        self.open, self.bounded = self.open + len(order), self.bounded + len(domains)
         for part in order.split(self.batch // 8) if len(order) else ():
             heapq.heappush(self.heap, (float(room[part[0]]), next(self._order), domains[part]))
         return bound
 
-    def _choose(self, lower: Tensor, upper: Tensor, found: Solution) -> Tensor:
+    def _choose(self, domains: Domains, slopes: Tensor) -> Tensor:
         """The ReLU whose upper line costs most (BaBSR), or the input behind such costs."""
-        network, inputs = self.network, self.network.inputs
-        below, above = -lower[inputs:].clamp(max=0), upper[inputs:].clamp(min=0)
+        network, inputs, lower, upper = (
+            self.network,
+            self.network.inputs,
+            domains.lower,
+            domains.upper,
+        )
+        below, above = -lower[:, inputs:].clamp(max=0), upper[:, inputs:].clamp(min=0)
         chord = (above / (above + below)).nan_to_num_(0.0)
-        height, slopes = chord * below, found.slopes[inputs:]
+        height = chord * below
         cost = height * ((-slopes).relu() + 1e-4 * slopes.abs() + 1e-12)
-        most, unit = cost.nan_to_num_(0.0).max(dim=0)
+        most, unit = cost.nan_to_num_(0.0).max(dim=1)
         split = (unit + inputs).where(most > 0, -1)
         if network.ball or inputs > FEW_INPUTS:
             return split
-        many = (height > 0).sum(dim=0) > UNITS_PER_INPUT * inputs
+        many = height.count_nonzero(dim=1) > UNITS_PER_INPUT * inputs
         if not many.any():
             return split
         # Each unit's cost is shared among the inputs, by how much of its range they account for.
-        width = upper[:inputs] - lower[:inputs]
-        values = lower.new_zeros(len(lower), inputs, lower.shape[1])
-        values[:inputs] = torch.diag_embed(width.T).permute(1, 2, 0)
+        values = lower.new_zeros(lower.shape[1], len(lower), inputs)
+        values[:inputs] = torch.diag_embed((upper - lower)[:, :inputs]).transpose(0, 1)
         shares = torch.zeros_like(values[inputs:])
         for layer in network.layers:
-            own = shares[layer.units]
-            layer.forward.add_product(own.flatten(1), values[layer.reads].flatten(1))
-            values[inputs:][layer.units] = own * chord[layer.units, None]
-        shares = shares.abs_() / shares.sum(dim=1, keepdim=True).clamp(min=1e-30)
-        blame = (shares * cost[:, None]).sum(dim=0)
-        return blame.argmax(dim=0).where(many, split)
+            layer.forward.add_product(shares[layer.units], values[layer.reads])
+            values[inputs:][layer.units] = shares[layer.units] * chord.T[layer.units, :, None]
+        shares = shares.abs_() / shares.sum(dim=2, keepdim=True).clamp(min=1e-30)
+        return (shares * cost.T[..., None]).sum(dim=0).argmax(dim=1).where(many, split)
 
 
 def _rounded_down(values: Tensor) -> Tensor:
