@@ -1,15 +1,18 @@
 # Study: A-RERM's gap against the auxiliary model's robust risk. Theorem 3.1 predicts its square root.
+# The task stays the same, and the auxiliary model turns away from it.
 extends: study-arerm-samples
+data: {flip: 0}
 study:
   vary: data.similarity
-  values: [1, 0.9, 0.75, 0.5, 0]
+  values: [0.85, 0.7, 0.45, 0]
+  replicates: 48
   against: auxiliary_risk
   slope: 1/2
   towards: small
   series:
     good: null
     poor: null
-    good with weak penalty: null
     poor with weak penalty: null
+    good with a fixed risk: null
     strong penalty: {}
-    weak penalty: {set: {algorithm: {lam: 0.001}}}
+    weak penalty: {set: {algorithm: {lam: 0.01}}}

@@ -1,24 +1,26 @@
-# Study: A-RERM's gap against n, for a good and a poor auxiliary model. Theorem 3.1 predicts 1/√n.
-# At lam 0.1 the correction is tiny, and the gap is the auxiliary model's. At 0.001 it learns.
+# Study: A-RERM's gap against n. Theorem 3.1 predicts 1/n if the auxiliary model's robust risk is
+# about 1/n, and else 1/√n. The classes lie far apart, but about one label in a sample is flipped,
+# so a model of the right direction has a risk of about 5/n. The poor model is orthogonal to it.
 experiment: studies
-data: {name: synthetic, dimension: 10, features: 2, sources: 1, source_size: 200, train_size: 200,
-       test_size: 100, noise: 0, margin: 0.5}
-threat: {name: linf, eps: 0.01}
+data: {name: synthetic, dimension: 5, features: 2, sources: 1, source_size: 800, train_size: 200,
+       test_size: 20, noise: 0, margin: 3, flip: 0.01, similarity: 1}
+threat: {name: l2, eps: 0.1}
 auxiliary: sources
 representation: identity
-loss: logistic
-algorithm: {name: arerm, lam: 0.1, source: {lam: 0.0001}}
+loss: squared_hinge
+algorithm: {name: arerm, lam: 3, source: {lam: 0.001}}
 evaluation: {attacks: [exact_linear], certifiers: []}
 baselines: {}
 study:
   vary: data.train_size
-  values: [25, 100, 400, 1600]
+  values: [100, 400, 1600, 6400]
   replicates: 100
   measure: absolute_gap
   bound: htl_theorem_3_1
-  slope: -1/2
+  slope: -1
   series:
-    good: {set: {data: {similarity: 1}}}
-    poor: {set: {data: {similarity: 0}}}
-    good with weak penalty: {set: {data: {similarity: 1}, algorithm: {lam: 0.001}}}
-    poor with weak penalty: {set: {data: {similarity: 0}, algorithm: {lam: 0.001}}}
+    good: {scale: {data.flip: -1}}
+    poor: {slope: -1/2, scale: {data.flip: -1}, set: {data: {similarity: 0}}}
+    poor with weak penalty:
+      {slope: -1/2, scale: {data.flip: -1}, set: {data: {similarity: 0}, algorithm: {lam: 0.01}}}
+    good with a fixed risk: {control: true}

@@ -1,3 +1,16 @@
-# Study: PSAT's gap and stability against eps, beside the slopes of Theorem 4.2 and Lemma 4.1.
-extends: study-psat-lam
-study: {vary: threat.eps, values: [0.025, 0.05, 0.1, 0.2]}
+# Study: does the attack put a floor under PSAT's stability? Lemma 4.1 has one, in proportion to eps.
+# The measure is the stability at 400 rows divided by that at 50. With no floor it is about 1/8 at
+# every eps. With one it would rise towards 1, at most in proportion to eps.
+extends: study-psat-samples
+data: {train_size: 400}
+threat: {name: linf, eps: 0.05}
+study:
+  vary: threat.eps
+  values: [0.01, 0.04, 0.16]
+  replicates: 32
+  slope: 1
+  series:
+    gap: null
+    gap without attack: null
+    stability without attack: null
+    stability: {bound: null, relative_to: {data: {train_size: 50}}}

@@ -1,10 +1,18 @@
-# Study: PSAT's gap and stability against lam, beside the slopes of Theorem 4.2 and Lemma 4.1.
+# Study: PSAT's stability as lam shrinks below H. The proof of Theorem 4.3 lets it grow as 1/lam.
+# The second series takes constant steps, which add up to enough for that growth to show.
 extends: study-psat-samples
+data: {train_size: 200}
 study:
   vary: algorithm.lam
-  values: [2.5, 5, 10, 20]
+  values: [0.02, 0.06, 0.18]
+  replicates: 32
+  measure: stability
+  slope: -1
+  towards: small
   series:
+    gap: null
+    stability: null
     gap without attack: null
     stability without attack: null
-    gap with weak penalty: null
-    stability with weak penalty: null
+    shrinking steps: {}
+    constant steps: {set: {algorithm: {schedule: constant}}}

@@ -1,6 +1,5 @@
 # Study: PSAT's gap and stability against n. Without an attack, section 4 predicts 1/n for both.
 # The paper's λ = 2 lam exceeds 2H + 1, and step_constant is below 1/H, as its theorems ask.
-# The model can then hardly move, so the last two series leave those conditions, and have no bound.
 experiment: studies
 data: {name: synthetic, dimension: 10, features: 2, sources: 1, source_size: 100, similarity: 0.8,
        train_size: 100, test_size: 100}
@@ -14,16 +13,13 @@ evaluation: {attacks: [exact_linear], certifiers: []}
 baselines: {}
 study:
   vary: data.train_size
-  values: [36, 90, 225, 560]
-  replicates: 128
+  values: [36, 140, 560]
+  replicates: 48
   series:
+    # Under attack the bounds have a floor, so the prediction is their own slope.
     gap: {measure: absolute_gap, bound: htl_theorem_4_2}
     stability: {measure: stability, bound: htl_lemma_4_1}
     gap without attack:
       {measure: absolute_gap, bound: htl_theorem_4_2, slope: -1, set: {threat: {eps: 0}}}
     stability without attack:
       {measure: stability, bound: htl_lemma_4_1, slope: -1, set: {threat: {eps: 0}}}
-    gap with weak penalty:
-      {measure: absolute_gap, slope: -1/2, set: {algorithm: {lam: 0.01, step_constant: 2}}}
-    stability with weak penalty:
-      {measure: stability, slope: -1, set: {algorithm: {lam: 0.01, step_constant: 2}}}

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from scipy import optimize
 from torch import nn
 
 import robust_transfer
@@ -134,6 +135,7 @@ def test_networks_train_one_at_a_time_and_share_their_source_stage(tmp_path, mon
         {"data": {"noise": 0.7}, "threat": LINF},
         {"data": {"noise": 0, "margin": 0.3}, "loss": "hinge"},
         {"data": {"noise": 0.3, "margin": 0.3}, "loss": "squared"},
+        {"data": {"margin": 1, "flip": 0.1, "fragile": 0.3}, "loss": "squared_hinge"},
         {"data": {"kind": "regression"}, "loss": "huber", "threat": {"name": "l1", "eps": 0.1}},
     ],
 )
@@ -161,6 +163,40 @@ def test_the_minimiser_on_very_many_rows_has_almost_no_excess_risk(limit):
     v = solvers.solve(solvers.Problem(region, y, "binary", "logistic", 1e-9, limit=limits)).solution
     one = Replicate(job, Learned(linear_layer(v[:, :-1], v[:, -1]), None, Ledger()))
     assert 0 < MEASURES["excess_risk"].of(one) < 3e-4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"threat": {**LINF, "eps": 0.15}},
+        {"threat": {**LINF, "eps": 0.15}, "head": {"norm_limit": 1}, "loss": "squared_hinge"},
+        {"auxiliary": "sources", "head": {"norm_limit": 1}},
+    ],
+)
+def test_the_best_model_is_what_a_search_over_all_weights_finds(changes):
+    job = job_of({"data": {"noise": 0.5, "sources": 1}, **changes})
+    (learned,) = Trainer().adapt([(job, *Trainer().pretrain([job]), job.tasks.train)])
+    one, limit = Replicate(job, learned), job.setup.head.norm_limit or 100
+    centre = sum(one.matrix(function)[0] for function in learned.transferred.functions)
+    # As the difference of two positive parts, the weights have no corner at zero to stop at.
+    signs = torch.cat([torch.eye(6), -torch.eye(6)], dim=1).double().numpy()
+    found = optimize.minimize(
+        lambda parts: one.population_risk(centre + torch.tensor(signs @ parts)),
+        [0.1] * 6 + [0.0] * 6,
+        method="SLSQP",
+        bounds=[(0, None)] * 12,
+        constraints={"type": "ineq", "fun": lambda parts: limit**2 - sum((signs @ parts) ** 2)},
+        tol=1e-10,
+    )
+    best = one.risk(one.model) - MEASURES["excess_risk"].of(one)
+    assert found.fun - 1e-4 < best < found.fun + 1e-7
+
+
+def test_a_fragile_feature_has_one_strong_input_and_many_weak_ones():
+    basis = job_of({"data": {"dimension": 100, "fragile": 0.36}}).tasks.truth.basis
+    torch.testing.assert_close(basis @ basis.T, torch.eye(2))
+    torch.testing.assert_close(basis[:, :2], 0.8 * torch.eye(2))
+    assert basis[:, 2:].abs().max() < 0.25
 
 
 def test_convex_stability_falls_as_one_over_lam_n(tmp_path):

@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
 
-from robust_transfer.studies.rates.slopes import fit_slope, judge, overall
+from robust_transfer.studies.rates.slopes import (
+    as_control,
+    fit_slope,
+    judge,
+    overall,
+    ratio_replicates,
+)
+from robust_transfer.theory.estimate import mean_of
 
 X = np.array([[16.0], [32], [64], [128], [256], [512]])
 
@@ -44,7 +51,9 @@ def test_noise_in_a_measured_axis_widens_the_interval():
         (1, 0.5, "large", "contradicts"),
         (1, 0.5, "small", "faster than the bound"),
         (-2, -1, "small", "contradicts"),
-        (-0.6, -0.5, "large", "inconclusive"),
+        (-0.6, -0.5, "large", "within the bound"),
+        (0.6, 0.5, "small", "within the bound"),
+        (-0.4, -0.5, "large", "inconclusive"),
         (-0.5, None, "large", "inconclusive"),
     ],
 )
@@ -54,11 +63,31 @@ def test_verdicts_on_known_rates(true, predicted, towards, verdict):
     assert all(f"{each.slope.value:.2f}" in each.reason for each in found)
 
 
-def test_a_few_noisy_replicates_decide_nothing():
+def test_a_few_noisy_replicates_do_not_pass_a_slope_that_is_too_slow():
     found = {
-        judge(X, simulated(X**-0.5, 5, seed), -0.5, "large", 0.1).verdict for seed in range(20)
+        judge(X, simulated(X**-0.35, 5, seed), -0.5, "large", 0.1).verdict for seed in range(20)
     }
-    assert found == {"inconclusive"}
+    assert found <= {"inconclusive", "contradicts"}
+
+
+def test_a_bend_between_two_rates_that_the_bound_allows_is_within_it():
+    found = judge(X, simulated(X**-2 + 1e-3 * X**-0.5, 2000), -0.6, "large", 0.1)
+    assert found.verdict == "within the bound" and "bends" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("true", "verdict"), [(0, "misses, as a control should"), (-1, "inconclusive")]
+)
+def test_a_control_has_to_miss(true, verdict):
+    assert as_control(judge(X, simulated(X**true, 50), -0.5, "large", 0.1)).verdict == verdict
+
+
+def test_the_interval_of_a_ratio_of_means_covers_it_95_times_in_100():
+    # The mean of the replicates' own ratios would be 6.
+    below = simulated(np.ones((1000, 1)), 50, seed=1)
+    above = 3 * simulated(np.ones((1000, 1)), 50, seed=2)
+    intervals = [mean_of(row).interval for row in ratio_replicates(above, below)]
+    assert 0.925 <= np.mean([low <= 3 <= high for low, high in intervals]) <= 0.97
 
 
 def test_a_fall_onto_a_floor_does_not_pass_for_the_rate_of_its_average():
@@ -76,6 +105,7 @@ def test_means_that_may_be_zero_have_no_slope(y):
 
 def test_a_study_is_only_as_good_as_its_worst_series():
     assert overall(["matches", "matches"]) == "matches"
-    assert overall(["matches", "faster than the bound"]) == "faster than the bound"
+    assert overall(["matches", "faster than the bound"]) == "within the bound"
+    assert overall(["matches", "misses, as a control should"]) == "matches"
     assert overall(["faster than the bound", "inconclusive"]) == "inconclusive"
     assert overall(["inconclusive", "contradicts"]) == "contradicts"

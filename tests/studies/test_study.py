@@ -1,11 +1,12 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
 
 from robust_transfer.config.convert import to_yaml
-from robust_transfer.config.layers import shipped
+from robust_transfer.config.layers import merge, shipped
 from robust_transfer.experiment.prepare import prepare_layer
 from robust_transfer.studies.rates.design import read_design
 from robust_transfer.studies.rates.study import study
@@ -56,8 +57,34 @@ def test_a_known_rate_is_found_and_stored(capsys, config, store):
         assert "is worse than the predicted" in page and "data:image/png" in page
 
 
+def test_a_ratio_follows_the_settings_that_move_with_the_axis(config, store):
+    # Least squares is linear in the noise, so on the same rows the ratio is that of the variances.
+    series = "{scale: {data.noise: 1/2}, relative_to: {data: {noise: 0.25}}}"
+    moving = f"study.series={{same power: {series}}}"
+    small = [store, "study.replicates=10", "study.values=[40,80,160]", "study.slope=0"]
+    (curve,) = study(config, [*small, moving]).series
+    assert [point.mean for point in curve.points] == pytest.approx([4] * 3, rel=0.01)
+    assert curve.verdict == "matches"
+    for point in curve.points:  # and that noise, which grows as √n, holds the risk level
+        assert sum(point.reference) / 10 == pytest.approx(0.25**2 * 8 / 35, rel=0.5)
+
+
+def test_studies_of_one_config_are_told_apart(capsys, config, store):
+    uri, same = store.partition("=")[2], [store, "experiment=names", "study.replicates=3"]
+    changes = ([], [], ["data.noise=1"], *[["tracking.run_name=twin"]] * 2)
+    quick = {"study": {"measure": "complexity", "values": [4, 8, 16]}, "data": {"kind": "binary"}}
+    Path(config).write_text(to_yaml(merge(LEAST_SQUARES, quick)))
+    ids = [study(config, [*same, *each]).run_id for each in changes]
+    names = [Store(uri).get(run_id).info.run_name for run_id in ids]
+    first = "study.replicates=3 mine"
+    assert names == [first, f"{first} #2", "study.replicates=3 data.noise=1 mine", "twin", "twin"]
+    _, out, _ = command(capsys, "compare", "--experiment", "names", "--tracking-uri", uri)
+    assert [run_id in out for run_id in ids] == [False, False, False, True, True]
+
+
 def test_the_table_shows_the_bound_and_the_verdict_with_its_reason(capsys, store):
     changes = ("study.values=[20,80,320]", "study.replicates=12", "study.series.good=null")
+    changes += ("study.series={poor with weak penalty: null, good with a fixed risk: null}",)
     code, out, _ = command(capsys, "study", "study-arerm-samples", store, *changes)
     text = " ".join(out.split())
     assert code == 0 and "data.train_size mean 95% interval bound" in text
@@ -83,7 +110,13 @@ def test_the_table_shows_the_bound_and_the_verdict_with_its_reason(capsys, store
         ("study.series={a: {set: {seed: 1}}}", "cannot change seed"),
         ("study.series={a: {data: digits}}", "study.series.a.data"),
         ("study.measure=auxiliary_risk", "needs arerm or psat, with `auxiliary`"),
-        ("threat={name: linf, eps: 0.1}", "a whole l2 ball"),
+        ("threat={name: l1, eps: 0.1}", "a whole l2 ball"),
+        ("study.scale={data.nois: 1}", "Did you mean 'data.noise'"),
+        ("study.scale={data.train_size: 1}", "cannot move data.train_size"),
+        ("study.scale={data.noise: nan}", "study.scale.data.noise"),
+        ("study.scale={data.dimension: 1/3}", "at data.train_size=400 data.dimension=11.1"),
+        ("study.relative_to={data: {train_size: 5}}", "relative_to changes nothing"),
+        ("study={relative_to: {data: {noise: 1}}, bound: linear_complexity}", "set bound to null"),
         ("data.train_size=5", "Give its grid as study.values"),
         ("--jobs=2", "for studies of a run's metric"),
     ],
@@ -104,7 +137,7 @@ def test_run_sends_a_study_to_its_own_command(capsys, config):
 @pytest.mark.parametrize("name", STUDIES)
 def test_shipped_studies_are_valid(name):
     design = read_design(name)
-    assert not design.tracked and design.series[0].claim.bound
+    assert not design.tracked
     for series in design.series:
         job = prepare_layer(series.layers[0], design.registry)
         assert series.claim.bound or series.claim.slope
@@ -127,9 +160,10 @@ def test_a_study_of_a_metric_nests_its_runs_and_does_none_twice(config, store):
     opened = Store(store.partition("=")[2])
     runs = opened.tagged({PARENT: result.run_id})
     found = {run.info.run_name.partition(" #")[0]: run.data.metrics for run in runs}
+    name = opened.get(result.run_id).info.run_name.partition(" #")[0]
     assert len(runs) == 9
     for point in result.series[0].points:
-        own = [found[f"data.train_size={point.value} seed={seed}"] for seed in range(3)]
+        own = [found[f"data.train_size={point.value} seed={i} study={name}"] for i in range(3)]
         assert point.replicates == [metrics["target/train/clean_loss"] for metrics in own]
         bounds = [metrics["bound/linear_complexity/theoretical"] for metrics in own]
         assert point.bound == pytest.approx(sum(bounds) / 3)
@@ -157,7 +191,7 @@ def test_the_seed_of_a_failed_run_is_left_out_at_every_point(capsys, config, sto
     code, out, err = command(
         capsys, "study", config, store, *TRACKED, "study.replicates=4", "--json"
     )
-    assert code == 1 and "data.train_size=40 seed=1: diverged" in err
+    assert code == 1 and re.search("data.train_size=40 seed=1 study=.*: diverged", err)
     assert [len(point["replicates"]) for point in json.loads(out)["series"][0]["points"]] == [3] * 3
 
 

@@ -114,6 +114,7 @@ def select(
     unique = {run.info.run_id: run for run in roots}
     queue, seen, selection = list(unique.values()), set(unique), Selection()
     dated: list[tuple[int, RunRecord]] = []
+    studies: list[tuple[StudyRecord, str]] = []
     while queue:
         run = queue.pop(0)
         info, tags, read = run.info, run.data.tags, RunFiles(store, run).read
@@ -123,9 +124,8 @@ def select(
             if study is not None:
                 verdict, summary = str(study.get("verdict", "")), str(study.get("summary", ""))
                 doubts = tuple(map(str, study.get("warnings") or ()))
-                selection.studies.append(
-                    StudyRecord(info.run_name, verdict, summary, read("rate.png"), doubts)
-                )
+                found = StudyRecord(info.run_name, verdict, summary, read("rate.png"), doubts)
+                studies.append((found, info.run_id))
             if study is not None or "sweep" in tags:
                 nested = store.tagged({_PARENT: info.run_id})
             elif "plan" in tags:
@@ -148,6 +148,11 @@ def select(
         fresh = [n for n in nested if n.info.run_id not in seen]
         queue += [n for n in fresh if n.info.lifecycle_stage == "active"]
         seen.update(n.info.run_id for n in fresh)
+    names = [study.name for study, _ in studies]
+    selection.studies = [
+        replace(study, name=f"{study.name} ({run_id})") if names.count(study.name) > 1 else study
+        for study, run_id in studies
+    ]
     selection.runs = [record for _, record in sorted(dated, key=lambda pair: pair[0])]
     return selection
 

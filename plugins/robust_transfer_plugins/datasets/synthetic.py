@@ -21,7 +21,8 @@ _NORMAL = (_STEPS.cosh().log() - _NODES.square() / 2).softmax(dim=0)
 class LinearTruth:
     """x ~ N(0, I / d), and a task's signal is √d · head @ basis @ x, a standard normal.
 
-    With a margin, each row then moves along its task's direction, away from the boundary.
+    With a margin, each row then moves along its task's direction, away from the boundary. Labels
+    are flipped last.
     """
 
     basis: Tensor
@@ -44,6 +45,8 @@ class LinearTruth:
         if settings.kind == "regression":
             return Task(name, x, noisy[:, 0], None)
         y = (noisy[:, 0] > 0).long() if settings.kind == "binary" else noisy.argmax(dim=1)
+        if settings.flip:
+            y ^= torch.rand(rows, generator=generator) < settings.flip
         return Task(name, x, y, tuple(map(str, range(max(2, len(head))))))
 
     def score_law(self, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +65,10 @@ class LinearTruth:
         skew = informed / max(spread**2 - informed**2, 1e-100) ** 0.5
         margins = spread * _NODES + settings.margin * along
         each_class = _NORMAL * torch.special.ndtr(skew * _NODES)
-        return torch.cat([margins + bias, margins - bias]), each_class.repeat(2)
+        scores, chances = torch.cat([margins + bias, margins - bias]), each_class.repeat(2)
+        if flip := settings.flip:
+            return torch.cat([scores, -scores]), torch.cat([(1 - flip) * chances, flip * chances])
+        return scores, chances
 
 
 @dataclass(frozen=True)
@@ -70,21 +76,34 @@ class Synthetic:
     """Gaussian inputs of length about 1, labelled through a shared subspace and a head a task."""
 
     kind: Literal["binary", "multiclass", "regression"] = "binary"
+    """The kind of every task."""
     classes: int = 3
     """For `multiclass`."""
     dimension: int = 20
+    """The number of inputs, d."""
     features: int = 3
+    """The dimension of the shared subspace, k."""
     sources: int = 8
+    """The number of source tasks, t."""
     source_size: int = 200
+    """The rows of each source task, n."""
     train_size: int = 40
+    """The target's training rows, m."""
     validation_size: int = 0
+    """The target's validation rows."""
     test_size: int = 1000
+    """The target's test rows."""
     noise: float = 0.1
     """The deviation of the noise added to the signal."""
     margin: float = 0.0
     """For `binary`: the signal moves this far towards the row's label, which parts the classes."""
     similarity: float | None = None
     """The cosine between each source's head and the target's. None: independent heads."""
+    flip: float = 0.0
+    """For `binary`: the chance that a row gets the wrong label, wherever the row lies."""
+    fragile: float | None = None
+    """The share of each feature's variance that is spread over many inputs, where an linf attack
+    can undo it. The rest lies in one input of the feature's own. None: a random subspace."""
 
     def __post_init__(self) -> None:
         require(0 < self.features <= self.dimension, "features must be between 1 and dimension.")
@@ -96,6 +115,11 @@ class Synthetic:
         )
         require(0 <= self.margin < math.inf, "margin must be finite and not negative.")
         require(not self.margin or self.kind == "binary", "margin needs kind: binary.")
+        require(0 <= self.flip <= 0.5, "flip must lie between 0 and 0.5.")
+        require(not self.flip or self.kind == "binary", "flip needs kind: binary.")
+        if self.fragile is not None:
+            require(0 <= self.fragile <= 1, "fragile must lie between 0 and 1.")
+            require(2 * self.features <= self.dimension, "fragile needs two inputs a feature.")
         if self.similarity is not None:
             require(abs(self.similarity) <= 1, "similarity must lie between -1 and 1.")
             require(self.features > 1, "similarity needs at least 2 features.")
@@ -113,7 +137,7 @@ class Synthetic:
                 torch.randn(outputs, self.features, generator=stream)
             )
 
-        basis = torch.linalg.qr(torch.randn(self.dimension, self.features, generator=world)).Q.T
+        basis = self._basis(world)
         own = head(world)
         drawn = [self._turned(head(heads), own) for _ in range(self.sources)]
         stacked = torch.stack(drawn) if drawn else torch.empty(0, outputs, self.features)
@@ -134,6 +158,15 @@ class Synthetic:
             inputs=Inputs((self.dimension,), encoding={"bytes": False}),
             truth=truth,
         )
+
+    def _basis(self, generator: torch.Generator) -> Tensor:
+        spread_over = self.dimension - (0 if self.fragile is None else self.features)
+        dense: Tensor
+        dense = torch.linalg.qr(torch.randn(spread_over, self.features, generator=generator)).Q.T
+        if self.fragile is None:
+            return dense
+        own = math.sqrt(1 - self.fragile) * torch.eye(self.features)
+        return torch.cat([own, math.sqrt(self.fragile) * dense], dim=1)
 
     def _turned(self, head: Tensor, target: Tensor) -> Tensor:
         if self.similarity is None:

@@ -45,7 +45,7 @@ def _print_study(result: "Study") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from robust_transfer.studies.rates.curves import title_of
+    from robust_transfer.studies.rates.curves import measured_title
 
     console = Console(markup=False, highlight=False, emoji=False)
     for curve in result.series:
@@ -63,7 +63,7 @@ def _print_study(result: "Study") -> None:
         for row in zip(*columns.values(), strict=True):
             table.add_row(*row)
         label = "" if curve.label == claim.measure else f"{curve.label}: "
-        console.print(f"\n{label}{title_of(claim.measure)}, {result.replicates} replicates\n")
+        console.print(f"\n{label}{measured_title(claim)}, {result.replicates} replicates\n")
         console.print(table)
         if curve.bound_slope is not None:
             worth = f" ({curve.bound_validity.replace('_', ' ')})" if curve.bound_validity else ""

@@ -1,18 +1,26 @@
 """From each point's replicates to a curve with its verdict, and the result of a study."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from robust_transfer.config.layers import walk
 from robust_transfer.errors import require
 from robust_transfer.studies.rates.design import Axis, Claim, Series
 from robust_transfer.studies.rates.measures import MEASURES
 from robust_transfer.studies.rates.replicates import Sample
-from robust_transfer.studies.rates.slopes import Slope, Verdict, judge, log_slope
+from robust_transfer.studies.rates.slopes import (
+    Slope,
+    Verdict,
+    as_control,
+    judge,
+    log_slope,
+    ratio_replicates,
+)
 from robust_transfer.theory.estimate import mean_of
 
 FORMAT = 1
@@ -27,6 +35,8 @@ class CurvePoint:
     interval: tuple[float, float]
     bound: float | None
     replicates: list[float]
+    reference: list[float] | None = None
+    """For a ratio: `mean` is the mean of `replicates` over the mean of these."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,11 @@ def title_of(name: str) -> str:
     return MEASURES[name].title if name in MEASURES else name
 
 
+def measured_title(claim: Claim) -> str:
+    reference = ", ".join(f"{key}={value}" for key, value in walk(claim.relative_to))
+    return title_of(claim.measure) + (f", over that at {reference}" if claim.relative_to else "")
+
+
 def _mean_bound(sample: Sample, name: str | None) -> dict[str, Any]:
     """A bound's record with its mean value, or the record of a replicate that has no value."""
     records = [record for record in sample.bounds if record["name"] == name]
@@ -76,25 +91,36 @@ def _mean_bound(sample: Sample, name: str | None) -> dict[str, Any]:
     return {**records[0], "theoretical": fmean(record["theoretical"] for record in records)}
 
 
-def curve_of(series: Series, axis: Axis, samples: Sequence[Sample]) -> tuple[Curve, list[str]]:
-    """The curve, and warnings about its bound."""
-    claim = series.claim
+def curve_of(
+    series: Series, axis: Axis, sampled: Mapping[str, Sequence[Sample]]
+) -> tuple[Curve, list[str]]:
+    """The curve, and warnings about its bound. `sampled` has the points of each `Series.key`."""
+    claim, samples = series.claim, sampled[series.key]
 
-    def table(name: str) -> Any:
-        values = np.array([sample.values[name] for sample in samples])
+    def table(name: str, of: Series = series) -> Any:
+        values = np.array([sample.values[name] for sample in sampled[of.key]])
         require(np.isfinite(values).all(), f"{name} is not finite in every replicate.")
         return values
 
-    y = table(claim.measure)
+    y = measured = table(claim.measure)
+    references = [None] * len(y)
+    if series.reference:
+        below = table(claim.measure, series.reference)
+        require(
+            all(mean_of(row).interval[0] > 0 for row in below),
+            f"The series {series.label} has no ratio: under relative_to, the mean of "
+            f"{claim.measure} is not clearly above zero. More replicates may show that it is.",
+        )
+        y, references = ratio_replicates(measured, below), below.tolist()
     x = table(claim.against) if claim.against else np.array(series.numbers)[:, None]
     records = [_mean_bound(sample, claim.bound) for sample in samples]
     bounds = [record.get("theoretical") for record in records]
     if claim.bound in MEASURES:
         bounds = table(claim.bound).mean(axis=1).tolist()
     points = [
-        CurvePoint(value, float(at.mean()), found.value, found.interval, bound, row.tolist())
-        for value, at, row, found, bound in zip(
-            axis.values, x, y, map(mean_of, y), bounds, strict=True
+        CurvePoint(value, float(at.mean()), found.value, found.interval, bound, row, reference)
+        for value, at, found, bound, row, reference in zip(
+            axis.values, x, map(mean_of, y), bounds, measured.tolist(), references, strict=True
         )
     ]
     bound_slope, places = None, x.mean(axis=1)
@@ -102,6 +128,7 @@ def curve_of(series: Series, axis: Axis, samples: Sequence[Sample]) -> tuple[Cur
         bound_slope = float(log_slope(places, np.array(bounds)))
     predicted = bound_slope if claim.slope is None else claim.slope
     found = judge(x, y, predicted, claim.towards, claim.tolerance)
+    found = as_control(found) if claim.control else found
     validity = next((record["validity"] for record in records if record.get("validity")), None)
     warnings = [
         f"The bound {claim.bound} has no value at {axis.vary}={point.value}: {record['reason']}."

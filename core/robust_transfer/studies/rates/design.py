@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, reduce
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, Literal
 
 from robust_transfer.config.convert import Converter, check_keys
-from robust_transfer.config.layers import ConfigSource, Layer, parse_override, read
+from robust_transfer.config.layers import ConfigSource, Layer, parse_override, read, walk
 from robust_transfer.errors import choices, require
 from robust_transfer.registry import Registry, discover
 from robust_transfer.studies.rates.measures import MEASURES
+from robust_transfer.tracking.location import redact
 
 _UNVARIED = ("seed", "experiment", "tracking", "study")
-_MOST_REPLICATES = 100_000
+_UNNAMED = ("tracking.", "trainer.", "experiment=")
+_MOST_REPLICATES, _HIGHEST_POWER, _LONGEST_NAME = 100_000, 10, 80
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,14 @@ class Claim:
     towards: Literal["large", "small"] = "large"
     """The end of the axis that the prediction is about."""
     tolerance: float = 0.1
+    """How much worse than predicted a slope may be. This leaves room for logarithms."""
+    control: bool = False
+    """The series breaks a condition of the claim, and so has to miss the predicted slope."""
+    scale: Mapping[str, float] = field(default_factory=dict)
+    """Settings that move with the varied key, each as this power of it.
+    They have their configured values at the first point. A count must come out whole."""
+    relative_to: Mapping[str, Any] | None = None
+    """Changes to the config. The mean is divided by the mean under them, on the same seeds."""
 
     def __post_init__(self) -> None:
         for key in ("measure", "against"):
@@ -42,6 +54,10 @@ class Claim:
             )
         require(self.slope is None or math.isfinite(self.slope), "slope must be finite.")
         require(0 < self.tolerance < math.inf, "tolerance must be positive.")
+        require(
+            not (self.relative_to and self.bound),
+            "A ratio has no bound to draw. Beside relative_to, set bound to null.",
+        )
 
     @property
     def quantities(self) -> list[str]:
@@ -52,9 +68,14 @@ class Claim:
 
 @dataclass(frozen=True, kw_only=True)
 class Axis:
+    """The grid of a study, and its series."""
+
     vary: str
+    """The config key that the study varies."""
     values: tuple[str, ...]
+    """At least three values for that key."""
     replicates: int = 10
+    """Replicate i is the run with `seed` + i, at every point."""
     series: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
     """For each label, its own keys of `Claim`, and under `set` its changes to the config."""
 
@@ -75,10 +96,24 @@ class Axis:
 class Series:
     label: str
     claim: Claim
-    layers: tuple[Layer, ...]
-    """The config at each value."""
+    base: Layer
+    settings: tuple[Mapping[str, str], ...]
+    """What each point changes in `base`: the varied key, and those that move with it."""
     numbers: tuple[float, ...] | None
     """The values, where they are the axis."""
+    reference: "Series | None" = None
+    """What a ratio divides by."""
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """The config at each value."""
+        changes = ([parse_override(f"{k}={v}") for k, v in at.items()] for at in self.settings)
+        return tuple(reduce(Layer.under, each, self.base) for each in changes)
+
+    @cached_property
+    def key(self) -> str:
+        """Series with the same key have the same configs, and share their replicates."""
+        return repr([layer.values for layer in self.layers])
 
 
 @dataclass(frozen=True)
@@ -88,6 +123,8 @@ class Design:
     layer: Layer
     """The whole config, as the user gave it."""
     registry: Registry
+    name: str
+    """The overrides and the config's name."""
 
     @property
     def tracked(self) -> bool:
@@ -120,21 +157,30 @@ def read_design(
     for label, own in chosen.items():
         key = f"study.series.{label}" if label else "study"
         check_keys(own, [*of_claim, "set"], f"{key}.")
-        claims[label] = convert(shared | {k: v for k, v in own.items() if k != "set"}, Claim, key)
+        stated = shared | {k: v for k, v in own.items() if k != "set"}
+        if isinstance(scale := stated.get("scale"), Mapping):  # {a: {b: 1}} is {a.b: 1}
+            stated["scale"] = {
+                name: power for name, power in walk(scale) if name and power is not None
+            }
+        claims[label] = convert(stated, Claim, key)
     for label, own in chosen.items():
-        key, claim = f"study.series.{label}", claims[label]
+        key, claim = f"study.series.{label}" if label else "study", claims[label]
         changed = base.under(_changes(own["set"], f"{key}.set", layer)) if own.get("set") else base
         # Series with the same settings get the same config, and so share their replicates.
         for other, theirs in chosen.items():
             if theirs.get("set") == own.get("set") and claims[other].bound not in (None, *MEASURES):
                 changed = _with_bound(changed, claims[other].bound, registry)
-        layers = tuple(changed.under(parse_override(f"{axis.vary}={v}")) for v in axis.values)
-        numbers = None if claim.against else convert(axis.values, tuple[float, ...], "study.values")
-        require(
-            all(0 < number < math.inf for number in numbers or ()),
-            "study.values must be positive and finite, since the axis is logarithmic.",
-        )
-        series.append(Series(label or claim.measure, claim, layers, numbers))
+        each = _series(label or claim.measure, claim, changed, axis, registry)
+        if claim.relative_to:
+            where = f"{key if 'relative_to' in own else 'study'}.relative_to"
+            below = changed.under(_changes(claim.relative_to, where, layer))
+            reference = _series(f"{each.label} (reference)", claim, below, axis, registry)
+            require(
+                each.layers[0].resolved() != reference.layers[0].resolved(),
+                f"{where} changes nothing. It cannot change {axis.vary}, which the study varies.",
+            )
+            each = replace(each, reference=reference)
+        series.append(each)
     require(
         len({name in MEASURES for each in series for name in each.claim.quantities}) == 1,
         f"A study reads either the metrics of runs or the measures ({', '.join(MEASURES)}), "
@@ -146,7 +192,41 @@ def read_design(
         f"The measures ({', '.join(MEASURES)}) are of the model without a decision threshold. "
         "Leave `decision` out, or study a run's metric, such as target/test/certified_auc.",
     )
-    return Design(axis, tuple(series), layer, registry)
+    return Design(axis, tuple(series), layer, registry, _name(config, overrides, axis))
+
+
+def _name(config: ConfigSource, overrides: Sequence[str], axis: Axis) -> str:
+    """What differs between two studies of one config comes first."""
+    given = " ".join(each for each in overrides if not each.strip().startswith(_UNNAMED))
+    title = f"study {axis.vary}" if isinstance(config, Mapping) else Path(config).stem
+    return f"{shorten(redact(given), _LONGEST_NAME, placeholder=' …')} {title}".lstrip(" …")
+
+
+def _series(label: str, claim: Claim, base: Layer, axis: Axis, registry: Registry) -> Series:
+    convert, numbers = Converter(registry).convert, ()
+    if claim.scale or not claim.against:
+        numbers = convert(axis.values, tuple[float, ...], "study.values")
+    require(
+        all(0 < number < math.inf for number in numbers),
+        "study.values must be positive and finite, since the axis is logarithmic.",
+    )
+    settings = tuple({axis.vary: value} for value in axis.values)
+    configured = dict(walk(base.resolved())) if claim.scale else {}
+    for key, power in claim.scale.items():
+        require(
+            key != axis.vary and key.partition(".")[0] not in _UNVARIED,
+            f"study.scale cannot move {key}.",
+        )
+        require(abs(power) <= _HIGHEST_POWER, f"study.scale.{key} must lie between -10 and 10.")
+        require(
+            key in configured,
+            f"study.scale moves {key}, so the config must give its value at the first point. "
+            f"{choices(key, configured)}",
+        )
+        first = convert(configured[key], float, key)
+        for at, number in zip(settings, numbers, strict=True):
+            at[key] = f"{first * (number / numbers[0]) ** power:.10g}"
+    return Series(label, claim, base, settings, None if claim.against else numbers)
 
 
 def _changes(values: Any, key: str, layer: Layer) -> Layer:

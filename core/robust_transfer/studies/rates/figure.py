@@ -3,13 +3,14 @@
 import math
 from pathlib import Path
 from statistics import geometric_mean
+from textwrap import fill
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator
 
-from robust_transfer.studies.rates.curves import Curve, Study, title_of
+from robust_transfer.studies.rates.curves import Curve, Study, measured_title, title_of
 
 _MEASURED, _PREDICTED, _BOUND = "#000000", "#0072B2", "#D55E00"
 _PLAIN: dict[str, Any] = {"parse_math": False}
@@ -27,7 +28,7 @@ def draw_rates(path: Path, study: Study) -> None:
         _draw_measurement(column[-1], curve, study)
         if bounded:
             _draw_bound(column[0], curve)
-        column[0].set_title(f"{curve.label}: {curve.verdict}", fontsize=10, **_PLAIN)
+        column[0].set_title(f"{curve.label}:\n{curve.verdict}", fontsize=10, **_PLAIN)
         _finish(list(column), curve)
     figure.savefig(path, dpi=100)
 
@@ -45,7 +46,7 @@ def _draw_measurement(axes: Axes, curve: Curve, study: Study) -> None:
         axes.plot(x, line, "--", color=_PREDICTED, label=f"predicted slope {slope:.2f}")
     against = curve.claim.against
     axes.set_xlabel(title_of(against) if against else study.vary, fontsize=9, **_PLAIN)
-    axes.set_ylabel(title_of(curve.claim.measure), fontsize=9, **_PLAIN)
+    axes.set_ylabel(fill(measured_title(curve.claim), 40), fontsize=9, **_PLAIN)
     axes.legend(fontsize=8, frameon=False)
 
 

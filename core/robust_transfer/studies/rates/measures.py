@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from scipy import optimize
 from torch import Tensor, nn
 
 from robust_transfer.bounds.parts import take_source_parts
@@ -29,6 +28,7 @@ from robust_transfer.solvers.affine import WorstCase, losses_between
 from robust_transfer.solvers.rademacher import margin_complexity
 from robust_transfer.studies.rates.affine import matrix_of
 from robust_transfer.studies.rates.batching import Learned
+from robust_transfer.studies.rates.best import least_risk, least_risk_near
 from robust_transfer.theory.conditions import ConditionViolated
 from robust_transfer.theory.diversity import linear_diversity
 from robust_transfer.theory.linear_complexity import robust_linear_complexity
@@ -110,29 +110,33 @@ def _gap(one: Replicate) -> float:
 
 
 def _excess_risk(one: Replicate) -> float:
-    """Under a round ball, the best linear model points along the true direction, with no bias."""
+    """Over the best linear model, or under a norm limit the best within it of the auxiliary one."""
     job, ball, instead = one.job, one.exact.ball, "a run's metric bound/NAME/empirical"
-    is_round = ball is not None and ball.norm == 2 and len(ball.radii.unique()) == 1
     convex = job.setup.loss.constants(1.0, job.tasks.train.kind).convex
     limit = job.setup.head.norm_limit
+    centred = bool(limit and job.setup.auxiliary)
+    norms = (2,) if centred else (2, math.inf)
+    even = ball is not None and ball.norm in norms and len(ball.radii.unique()) == 1
     require(
-        one.has_law and is_round and convex and not (limit and job.setup.auxiliary),
-        "The measure excess_risk needs synthetic data with one output, a whole l2 ball, a convex "
-        f"loss, and no head.norm_limit beside auxiliary models. Use {instead}.",
+        one.has_law and even and convex,
+        "The measure excess_risk needs synthetic data with one output, a convex loss, and a whole "
+        "l2 ball. A whole linf ball will do too, but not with head.norm_limit beside auxiliary "
+        f"models. Use {instead}.",
     )
-    if "best" not in one.shared:
-        direction = (job.tasks.truth.target_head[0] @ job.tasks.truth.basis).double()
-        direction = nn.functional.pad(direction, (0, 1))
-        # Convex in the length, and so with one valley in its logarithm.
-        longest = math.log(limit or 1e6)
-        search: Any = optimize.minimize_scalar(
-            lambda length: one.population_risk(math.exp(length) * direction),
-            bounds=(longest - 30, longest),
-            options={"xatol": 1e-9},
-        )
-        one.shared["best"] = search.fun
+    assert ball
     weights = one.linear(one.learned, "excess_risk", instead)[0]
-    return one.population_risk(weights) - one.shared["best"]
+    best = one.shared.get("best")
+    if best is None:
+        direction = (job.tasks.truth.target_head[0] @ job.tasks.truth.basis).double()
+        if centred:
+            centre = one.matrix(_auxiliary(one, "excess_risk"))
+            assert centre is not None  # the whole model is linear
+            best = least_risk_near(one.population_risk, direction, centre[0], limit or 0.0)
+        else:
+            best = least_risk(one.population_risk, direction, limit, sparse=ball.norm != 2)
+        if ball.norm == 2 and not centred:  # then it does not depend on the direction
+            one.shared["best"] = best
+    return one.population_risk(weights) - best
 
 
 def _stability(one: Replicate) -> float:
@@ -143,7 +147,7 @@ def _stability(one: Replicate) -> float:
     return float((first - second).norm())
 
 
-def _auxiliary_risk(one: Replicate) -> float:
+def _auxiliary(one: Replicate, measure: str) -> nn.Module:
     assert one.learned
     algorithm, transferred = one.job.config.algorithm, one.learned.transferred
     sources = take_source_parts(algorithm, transferred)
@@ -151,10 +155,10 @@ def _auxiliary_risk(one: Replicate) -> float:
     beta = one.learned.ledger.facts.get("beta")
     if functions and isinstance(algorithm, HasModelParts):
         beta = algorithm.model_parts(transferred, one.model, one.learned.ledger.facts).beta
-    require(functions and beta, "The measure auxiliary_risk needs a model that adds `auxiliary`.")
+    require(functions and beta, f"The measure {measure} needs a model that adds `auxiliary`.")
     total = Sum(*functions).eval()
     total.weights.data = torch.tensor(beta)
-    return one.risk(total)
+    return total
 
 
 def _diversity(one: Replicate) -> float:
@@ -207,7 +211,9 @@ MEASURES = {
     "gap": Measure(_gap, "robust generalisation gap"),
     "absolute_gap": Measure(lambda one: abs(_gap(one)), "size of the robust generalisation gap"),
     "stability": Measure(_stability, "weights' move when one row is replaced", fits=2),
-    "auxiliary_risk": Measure(_auxiliary_risk, "auxiliary model's robust risk"),
+    "auxiliary_risk": Measure(
+        lambda one: one.risk(_auxiliary(one, "auxiliary_risk")), "auxiliary model's robust risk"
+    ),
     "diversity": Measure(_diversity, "task diversity ν", fits=0),
     "complexity": Measure(_complexity, "adversarial Rademacher complexity", fits=0),
     "complexity_bound": Measure(_complexity_bound, "bound on that complexity", fits=0),

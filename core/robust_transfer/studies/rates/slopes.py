@@ -16,7 +16,14 @@ from scipy import special
 from robust_transfer.theory.arrays import Floats
 from robust_transfer.theory.estimate import mean_of
 
-Verdict = Literal["matches", "faster than the bound", "contradicts", "inconclusive"]
+Verdict = Literal[
+    "matches",
+    "faster than the bound",
+    "within the bound",
+    "contradicts",
+    "inconclusive",
+    "misses, as a control should",
+]
 Limit = Literal["large", "small"]
 _DRAWS = 2000
 _FEWEST_TO_BEND = 4
@@ -65,13 +72,24 @@ def fit_slope(x: ArrayLike, y: ArrayLike) -> Slope | None:
     return Slope(value, (value - half, value + half))
 
 
+def ratio_replicates(top: Floats, bottom: Floats) -> Floats:
+    """Values whose mean is the ratio of the two means, with that ratio's standard error.
+
+    This is the delta method. A mean of each replicate's own ratio would have heavy tails.
+    """
+    scale = bottom.mean(axis=1, keepdims=True)
+    ratio = top.mean(axis=1, keepdims=True) / scale
+    return np.asarray(ratio + (top - ratio * bottom) / scale)
+
+
 def judge(
     x: ArrayLike, y: ArrayLike, predicted: float | None, towards: Limit, tolerance: float
 ) -> Judgement:
     """A prediction is an upper bound's exponent, as x goes `towards` large or small values.
 
-    A curve may bend, as when it falls onto a floor. So a verdict stands only if the half of the
-    grid nearest to that limit does not clearly give another.
+    The test is one-sided: only a worse slope counts against the bound. A curve may bend, as when
+    it falls onto a floor, so the half of the grid nearest to that limit must not clearly fall on
+    the other side of the bound.
     """
     xs, ys = np.broadcast_arrays(np.asarray(x, np.float64), np.asarray(y, np.float64))
     slope = fit_slope(xs, ys)
@@ -90,16 +108,28 @@ def judge(
         order = xs.mean(axis=1).argsort()[:: 1 if towards == "large" else -1]
         half = order[len(order) // 2 :]
         end = fit_slope(xs[half], ys[half])
-        if end and _verdict(end, predicted, towards, tolerance) not in (verdict, "inconclusive"):
-            reason = f"the curve bends: its slope is {slope}, but {end} at the {towards} end"
-            return Judgement(slope, "inconclusive", f"{reason}, against {band}")
+        at_end = _verdict(end, predicted, towards, tolerance) if end else "inconclusive"
+        if at_end not in (verdict, "inconclusive", "within the bound"):
+            bend = f"the curve bends: its slope is {slope}, but {end} at the {towards} end"
+            if "contradicts" in (verdict, at_end):
+                return Judgement(slope, "inconclusive", f"{bend}, against {band}")
+            return Judgement(slope, "within the bound", f"{bend}, and neither is worse than {band}")
     place = {
         "matches": f"lies within {band}",
         "faster than the bound": f"is better than {band}",
+        "within the bound": f"is no worse than {band}",
         "contradicts": f"is worse than {band}",
-        "inconclusive": f"is neither inside nor outside {band}",
+        "inconclusive": f"may or may not be worse than {band}",
     }
     return Judgement(slope, verdict, f"the slope {slope} {place[verdict]}")
+
+
+def as_control(found: Judgement) -> Judgement:
+    """A control breaks one of the claim's conditions, to show that the study can see a miss."""
+    if found.verdict == "contradicts":
+        return Judgement(found.slope, "misses, as a control should", found.reason)
+    reason = f"a control has to miss the prediction clearly, but {found.reason}"
+    return Judgement(found.slope, "inconclusive", reason)
 
 
 def _verdict(slope: Slope, predicted: float, towards: Limit, tolerance: float) -> Verdict:
@@ -109,11 +139,17 @@ def _verdict(slope: Slope, predicted: float, towards: Limit, tolerance: float) -
         return "contradicts"
     if worst < -tolerance:
         return "faster than the bound"
-    return "matches" if -tolerance <= best and worst <= tolerance else "inconclusive"
+    if worst > tolerance:
+        return "inconclusive"
+    return "matches" if best >= -tolerance else "within the bound"
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    """A study matches only if all of its series do."""
+    """A study is as good as its worst series. Controls that miss do not count against it."""
     found = set(verdicts)
-    ranked: tuple[Verdict, ...] = ("contradicts", "inconclusive", "faster than the bound")
-    return next((verdict for verdict in ranked if verdict in found), "matches")
+    claims = found - {"misses, as a control should"} or found
+    if "contradicts" in claims:
+        return "contradicts"
+    if "inconclusive" in claims:
+        return "inconclusive"
+    return claims.pop() if len(claims) == 1 else "within the bound"

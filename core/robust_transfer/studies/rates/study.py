@@ -28,7 +28,7 @@ from robust_transfer.tracking.store import Store
 from robust_transfer.training.digest import digest
 
 Samples = dict[str, list[Sample]]
-"""For each series, a sample at each value."""
+"""For each `Series.key`, a sample at each value."""
 _MOST_WARNINGS = 10
 _NOT_THE_RUNS = ("trainer.", "study.replicates", "study.slope", "study.tolerance", "study.towards")
 """Settings that may change while a study keeps the runs that it has."""
@@ -60,26 +60,25 @@ def study(
 
 def _job(design: Design, series: Series, index: int) -> Job:
     try:
-        return prepare_layer(series.layers[index], design.registry)
+        alone = Layer({} if design.tracked else {"baselines": {}})
+        return prepare_layer(series.layers[index].under(alone), design.registry)
     except InputError as error:
-        raise type(error)(f"at {design.axis.vary}={design.axis.values[index]}: {error}") from error
+        point = " ".join(f"{key}={value}" for key, value in series.settings[index].items())
+        raise type(error)(f"at {point}: {error}") from error
 
 
 def _sharing(design: Design) -> list[list[Series]]:
-    """The series, grouped by their settings."""
+    """The series and those that they divide by, grouped by their settings."""
     groups: dict[str, list[Series]] = {}
-    for series in design.series:
-        groups.setdefault(repr(series.layers[0].values), []).append(series)
+    references = [series.reference for series in design.series if series.reference]
+    for series in (*design.series, *references):
+        groups.setdefault(series.key, []).append(series)
     return list(groups.values())
 
 
 def _of_measures(design: Design, progress: bool) -> Study:
     """The parent run is made last, since some mistakes show only in a trained model."""
-    axis, alone = design.axis, Layer({"baselines": {}})
-    groups = [
-        [replace(each, layers=tuple(layer.under(alone) for layer in each.layers)) for each in group]
-        for group in _sharing(design)
-    ]
+    axis, groups = design.axis, _sharing(design)
     places = [(group, index) for group in groups for index in range(len(axis.values))]
     doubts = []
     for group, index in places:
@@ -101,12 +100,13 @@ def _of_measures(design: Design, progress: bool) -> Study:
                 shown.show(f"{labels}: {axis.replicates} replicates at {axis.vary}={value}")
                 measures = list({name: None for each in group for name in each.claim.quantities})
                 bounds = [each.claim.bound for each in group if each.claim.bound]
-                learning = labels if axis.vary.startswith("data.") else f"{labels} {value}"
+                data_only = all(key.startswith("data.") for key in group[0].settings[index])
+                learning = labels if data_only else f"{labels} {value}"
                 sample = sampler.sample(_job(design, group[0], index), measures, bounds, learning)
-                for each in group:
-                    samples.setdefault(each.label, []).append(sample)
+                samples.setdefault(group[0].key, []).append(sample)
         result = _conclude(design, samples, doubts, [])
-        parent = store.start(job.config.experiment, _name(design, job), {})
+        given = job.config.tracking.run_name
+        parent = store.start(job.config.experiment, given or design.name, {}, exact=bool(given))
         with ending(parent):
             result = _publish(parent, result)
             if parent.flush():
@@ -120,10 +120,6 @@ def _doubts(job: Job) -> list[str]:
     return [warning for warning in job.warnings if warning not in harmless]
 
 
-def _name(design: Design, job: Job) -> str:
-    return job.config.tracking.run_name or f"study {design.axis.vary}"
-
-
 def _of_runs(
     design: Design, plugins: Sequence[str | Path], placement: Placement, progress: bool
 ) -> Study:
@@ -131,8 +127,10 @@ def _of_runs(
     axis, groups = design.axis, _sharing(design)
     job = _job(design, groups[0][0], 0)
     seeds = [str(job.config.seed + offset) for offset in range(axis.replicates)]
-    rows = [{axis.vary: value, "seed": seed} for value in axis.values for seed in seeds]
-    grids = [validate(group[0].layers[0], rows, plugins) for group in groups]
+    grids = [
+        validate(lead.base, [{**at, "seed": s} for at in lead.settings for s in seeds], plugins)
+        for lead, *_ in groups
+    ]
     points = tuple(
         replace(point, settings={"series": group[0].label, **point.settings})
         if groups[1:]
@@ -142,11 +140,13 @@ def _of_runs(
     )
     require(
         len({point.key for point in points}) == len(points),
-        "Two series spell the same settings differently. Give them the same `set`.",
+        "Two series have a run in common, but not all. Give them the same `set` and `scale`, or "
+        "make them differ at every point.",
     )
-    grid: Grid = replace(grids[0], points=points)
     kept = [(k, v) for k, v in _settings(design).items() if not k.startswith(_NOT_THE_RUNS)]
-    identity, name = digest(sorted(kept))[:32], _name(design, job)
+    identity, name = digest(sorted(kept))[:32], job.config.tracking.run_name or design.name
+    points = tuple(replace(each, settings={**each.settings, "study": name}) for each in points)
+    grid: Grid = replace(grids[0], points=points)
     # Which metrics a run has is known only afterwards, so one run goes ahead of the others.
     first = replace(grid, points=points[:1], warnings=())
     with nested_runs(first, name, identity, placement, progress=progress) as (_, (outcome,)):
@@ -163,8 +163,7 @@ def _of_runs(
         for place, start in enumerate(range(0, len(results), count)):
             group = groups[place // len(axis.values)]
             sample = _sample_of(results[start : start + count], group)
-            for each in group:
-                samples.setdefault(each.label, []).append(sample)
+            samples.setdefault(group[0].key, []).append(sample)
         result = _conclude(design, samples, [], failures)
         result = _publish(parent, result)
     return result
@@ -192,7 +191,7 @@ def _settings(design: Design) -> dict[str, Any]:
 def _conclude(
     design: Design, samples: Mapping[str, list[Sample]], doubts: list[str], failures: list[str]
 ) -> Study:
-    found = [curve_of(series, design.axis, samples[series.label]) for series in design.series]
+    found = [curve_of(series, design.axis, samples) for series in design.series]
     curves, every = [curve for curve, _ in found], [s for each in samples.values() for s in each]
     others = list(dict.fromkeys([*doubts, *(text for each in every for text in each.warnings)]))
     warnings = [*(warning for _, own in found for warning in own), *others[:_MOST_WARNINGS]]
@@ -215,6 +214,7 @@ def _conclude(
 def _publish(parent: TrackedRun, result: Study) -> Study:
     """A metric's step is its point's place on the grid."""
     result = replace(result, run_id=parent.id, link=parent.link, store=parent.store)
+    parent.describe(result.summary)
     parent.set_tags({"verdict": result.verdict, "summary": result.summary})
     parent.log_params({k: v for k, v in result.settings.items() if k not in _NOT_THE_RUNS})
     for curve in result.series:
