@@ -8,9 +8,8 @@ study:
   vary: threat.eps
   values: [0.01, 0.04, 0.16]
   replicates: 32
-  slope: 1
   series:
     gap: null
     gap without attack: null
     stability without attack: null
-    stability: {bound: null, relative_to: {data: {train_size: 50}}}
+    stability: {slope: 1, relative_to: {data: {train_size: 50}}}

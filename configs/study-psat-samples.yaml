@@ -16,10 +16,9 @@ study:
   values: [36, 140, 560]
   replicates: 48
   series:
-    # Under attack the bounds have a floor, so the prediction is their own slope.
+    # Under attack both bounds have a floor. The gap is held to its bound's own slope on the grid.
     gap: {measure: absolute_gap, bound: htl_theorem_4_2}
-    stability: {measure: stability, bound: htl_lemma_4_1}
+    stability: {measure: stability, slope: 0}
     gap without attack:
       {measure: absolute_gap, bound: htl_theorem_4_2, slope: -1, set: {threat: {eps: 0}}}
-    stability without attack:
-      {measure: stability, bound: htl_lemma_4_1, slope: -1, set: {threat: {eps: 0}}}
+    stability without attack: {measure: stability, slope: -1, set: {threat: {eps: 0}}}

@@ -10,6 +10,7 @@ study:
   slope: 1/2
   towards: small
   series:
+    stability: {slope: 1/2}
     gap without attack: null
     stability without attack: null
     gap with weak penalty: {measure: absolute_gap, set: {algorithm: {lam: 0.01, step_constant: 0.5}}}

@@ -71,7 +71,7 @@ def test_a_few_noisy_replicates_do_not_pass_a_slope_that_is_too_slow():
 
 
 def test_a_bend_between_two_rates_that_the_bound_allows_is_within_it():
-    found = judge(X, simulated(X**-2 + 1e-3 * X**-0.5, 2000), -0.6, "large", 0.1)
+    found = judge(X, simulated(X**-2 + 1e-2 * X**-0.5, 400), -0.5, "large", 0.1)
     assert found.verdict == "within the bound" and "bends" in found.reason
 
 
