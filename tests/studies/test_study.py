@@ -140,7 +140,7 @@ def test_shipped_studies_are_valid(name):
     assert not design.tracked
     for series in design.series:
         job = prepare_layer(series.layers[0], design.registry)
-        assert series.claim.bound or series.claim.slope
+        assert series.claim.bound or series.claim.slope is not None
         assert job.config.experiment == "studies"
 
 

@@ -59,9 +59,11 @@ def study(
 
 
 def _job(design: Design, series: Series, index: int) -> Job:
+    layer = series.layers[index]
+    if not design.tracked:
+        layer = layer.under(Layer({"baselines": {}}))
     try:
-        alone = Layer({} if design.tracked else {"baselines": {}})
-        return prepare_layer(series.layers[index].under(alone), design.registry)
+        return prepare_layer(layer, design.registry)
     except InputError as error:
         point = " ".join(f"{key}={value}" for key, value in series.settings[index].items())
         raise type(error)(f"at {point}: {error}") from error
