@@ -21,5 +21,6 @@ baselines:
   scratch: {algorithm: {name: scratch, target: {lam: 0.003}}}
   non_robust:
     algorithm:
+      name: mtrl
       source: {objective: standard, min_steps: 300}
       target: {objective: adversarial, min_steps: 60}

@@ -89,14 +89,16 @@ class Keys:
         return f"[{cls.__name__} keys](#{cls.__name__.lower()}-keys)"
 
     def keys(self, cls: type) -> Iterator[str]:
-        hints, meanings, rows = typing.get_type_hints(cls), attribute_docs(cls), []
+        hints, rows = typing.get_type_hints(cls), []
+        own = with_private_bases(cls)
+        meanings = {key: text for each in own[::-1] for key, text in attribute_docs(each).items()}
         for field in dataclasses.fields(cls):
-            if field.init and field.name in inspect.get_annotations(cls):
+            if field.init and any(field.name in inspect.get_annotations(each) for each in own):
                 groups = [f"See {self.link(group)}." for group in dataclasses_in(hints[field.name])]
                 meaning = " ".join([meanings.get(field.name, ""), *groups])
                 rows.append((f"`{field.name}`", self.default(field), meaning))
         yield table(("Key", "Default", "Meaning"), rows)
-        for base in cls.__bases__:
+        for base in (base for each in own for base in each.__bases__ if base not in own):
             if dataclasses.is_dataclass(base) and dataclasses.fields(base):
                 yield f"It also takes the {'keys of ' * (base in self.plugins)}{self.link(base)}."
 
@@ -109,6 +111,12 @@ class Keys:
             usual = {f.name: default_of(f) for f in dataclasses.fields(default)}
             value = {key: value[key] for key in value if getattr(default, key) != usual[key]}
         return f"`{value if isinstance(value, str) and value else json.dumps(value)}`"
+
+
+def with_private_bases(cls: type) -> list[type]:
+    """A private class gets no section, so each class that inherits its keys lists them."""
+    private = (base for base in cls.__bases__ if base.__name__.startswith("_"))
+    return [cls, *(each for base in private for each in with_private_bases(base))]
 
 
 def dataclasses_in(hint: Any) -> list[type]:

@@ -153,6 +153,11 @@ def test_every_shipped_config_opens_with_a_summary():
     assert all(path.read_text().startswith("# ") for path in shipped().values())
 
 
+def test_the_quickstart_takes_another_algorithm():
+    job = prepare("quickstart", ["algorithm=scratch"])
+    assert job.baselines["non_robust"].config.algorithm.source.min_steps == 300
+
+
 def test_baselines_can_be_dropped_one_by_one_or_together():
     assert list(prepare("quickstart", ["baselines.non_robust=null"]).baselines) == ["scratch"]
     assert not prepare("quickstart", ["baselines={}"]).baselines

@@ -6,6 +6,8 @@ from made_up import first, lam, record
 from robust_transfer import InputError
 from robust_transfer.reports import curves, wording
 from robust_transfer.reports.comparison import compare
+from robust_transfer.reports.page import render
+from robust_transfer.reports.records import Selection
 from robust_transfer.reports.settings import differing, flatten
 
 ATTACKED, CERTIFIED = "target/test/attacked_error", "target/test/certified_error"
@@ -54,6 +56,16 @@ def test_seeds_are_grouped_and_only_the_differing_setting_is_shown():
 )
 def test_which_settings_tell_two_runs_apart(one, other, keys):
     assert differing([flatten({"k": one}), flatten({"k": other})]) == keys
+
+
+def test_a_run_that_no_attack_met_has_a_bracket_and_a_page():
+    runs = [record(count, config=lam(count)) for count in (20, 60)]
+    for run in runs:
+        run.metrics["target/test/clean_error"] = run.metrics.pop(ATTACKED)
+    comparison = compare(runs)
+    expected = binomtest(20, 200).proportion_ci(1 - 0.05 / 2).low
+    assert comparison.winners[0].lower == pytest.approx(expected)
+    assert "true robust error is between" in render("no attacks", Selection(), comparison)
 
 
 def test_pairing_sees_a_gap_that_the_two_brackets_do_not():

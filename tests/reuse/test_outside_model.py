@@ -19,6 +19,7 @@ from robust_transfer.errors import InputError
 from robust_transfer.experiment.prepare import prepare
 from robust_transfer.experiment.reuse.outside_model import _prepared
 from robust_transfer.registry import discover
+from robust_transfer.tracking.store import Store
 from small import command
 
 RANDOM = np.random.default_rng(0)
@@ -63,6 +64,12 @@ def test_every_row_is_tested_and_the_run_can_be_used_again(config, store, capsys
     for level, eps in (("clean", 0), ("attacked", EPS), ("certified", EPS)):
         assert result["metrics"][f"target/test/{level}_error"] == pytest.approx(robust_error(eps))
     assert not result["warnings"] and "Nothing is known" in result["details"]["caveats"][0]
+
+    uri, name = store.partition("=")[2], result["details"]["outside_model"]
+    out = command(capsys, "compare", result["run_id"], "--tracking-uri", uri, "--json")[1]
+    assert json.loads(out)["rows"][0]["method"] == name
+    description = Store(uri).get(result["run_id"]).data.tags["mlflow.note.content"]
+    assert description.startswith(f"{name} on ") and "with 120 test rows." in description
 
     Path("project/net.pt").unlink()
     code, out, errors = command(

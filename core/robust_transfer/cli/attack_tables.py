@@ -54,7 +54,8 @@ def print_ranking_over_models(console: Console, results: Sequence[Result]) -> No
             result.metrics.get(f"target/test/certified_{measure}"),
         )
         model = result.details.get("evaluation_of", result.run_id)[:8]
-        label = f"{model} {result.details['algorithm']}{' (loss)' * (measure == 'loss')}"
+        method = result.details.get("outside_model") or result.details["algorithm"]
+        label = f"{model} {method}{' (loss)' * (measure == 'loss')}"
         table.add_row(label, *(_figure(value, measure) for value in values))
     console.print(table)
     if comparable:

@@ -97,19 +97,17 @@ def _cell(value: float | None, share: bool) -> str:
 
 
 def _table(result: Result, measure: str, title: str) -> Table:
-    table, share = _blank_table(title), measure == "error"
+    levels = _LEVELS[:2] if measure == "rmse" else _LEVELS  # no RMSE is certified
+    table, share = _blank_table(title, levels=levels), measure == "error"
     split = "test" if result.details["test_rows"] else "cv"
     name = result.details.get("outside_model") or result.details["algorithm"]
     runs = {f"{name} (this run)": result.metrics}
     runs |= {label: baseline["metrics"] for label, baseline in result.baselines.items()}
     for index, (label, metrics) in enumerate(runs.items()):
-        cells = (
-            _cell(metrics.get(f"target/{split}/{level}_{measure}"), share) for level in _LEVELS
-        )
+        cells = (_cell(metrics.get(f"target/{split}/{level}_{measure}"), share) for level in levels)
         table.add_row(label, *cells, style=None if index else "bold")
-    table.add_row(
-        "best constant", *[_cell(result.metrics.get(f"constant/{split}/{measure}"), share)] * 3
-    )
+    constant = _cell(result.metrics.get(f"constant/{split}/{measure}"), share)
+    table.add_row("best constant", *[constant] * len(levels))
     return table
 
 

@@ -36,11 +36,13 @@ def bracket(run: RunRecord, delta: float) -> tuple[float | None, float | None]:
     rows, ends = run.details["test_rows"], []
     share = run.details.get("doubtful_share", 0.0)
     votes = run.details.get("smoothing", {})
+    certified = run.metrics.get("target/test/certified_error")
+    errors = {"attacked": run.known_error, "certified": certified}
     for level, bound, change in (
         ("attacked", clopper_pearson_lower, -share - votes.get("false_defeat", 0.0)),
         ("certified", clopper_pearson_upper, share + votes.get("false_proof", 0.0)),
     ):
-        error = run.metrics.get(f"target/test/{level}_error")
+        error = errors[level]
         count = {"errors": round((error or 0) * rows), "rows": rows}
         if votes and level == "attacked":  # an abstention does not show that a row can be broken
             count["errors"] = votes["outvoted"]

@@ -135,11 +135,13 @@ def _setting_of(comparison: Comparison, entry: Entry) -> str:
 
 def _row(comparison: Comparison, entry: Entry, is_own: bool) -> dict[str, Any]:
     row, measure = entry.row, comparison.measure
-    names = ("guarantee/robust_error_lower", "target/test/attacked_error")
     bars = [
-        [100 * run.metrics[name] for name in names]
-        + [100 * run.metrics.get("target/test/certified_error", 1.0)]
-        + [100 * run.metrics["guarantee/robust_error_upper"]]
+        [
+            100 * run.metrics["guarantee/robust_error_lower"],
+            100 * (run.known_error or 0),
+            100 * run.metrics.get("target/test/certified_error", 1.0),
+            100 * run.metrics["guarantee/robust_error_upper"],
+        ]
         for run in row.runs
         if row.bracket and measure == "error"
     ]

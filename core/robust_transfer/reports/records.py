@@ -34,7 +34,7 @@ class RunRecord:
 
     run_id: str
     method: str
-    """A baseline's label, or else the algorithm."""
+    """A baseline's label, the name of a model that was trained elsewhere, or the algorithm."""
     seed: int
     settings: Mapping[str, Any]
     metrics: Mapping[str, float]
@@ -63,6 +63,12 @@ class RunRecord:
     def split(self) -> str:
         """Where its figures come from: `test` rows, or `cv` for cross-validation."""
         return "test" if self.details["test_rows"] else "cv"
+
+    @property
+    def known_error(self) -> float | None:
+        """The share of test rows that are known to be wrong: under attack, if any attack ran."""
+        clean = self.metrics.get("target/test/clean_error")
+        return self.metrics.get("target/test/attacked_error", clean)
 
     @cached_property
     def outcomes(self) -> dict[str, NDArray[np.float64]]:
@@ -208,13 +214,13 @@ def _record(run: "Run", read: Reader) -> RunRecord | None:
     try:
         # A threat in standard deviations is stored in raw units, which change with the seed.
         settings = flatten({**config, "threat": origin.get("threat", config["threat"])})
-        details = result["details"]
+        details, tags = result["details"], run.data.tags
         if missing := {"test_rows", "threat", "delta"} - details.keys():
             raise KeyError(*missing)
         files = {PurePath(file["path"]).name: file["sha256"] for file in origin["plugin_files"]}
         return RunRecord(
             run_id=run.info.run_id,
-            method=run.data.tags.get("baseline") or details["algorithm"],
+            method=tags.get("baseline") or details.get("outside_model") or details["algorithm"],
             seed=config["seed"],
             settings=settings,
             metrics={k: float(v) for k, v in result["metrics"].items() if v is not None},
@@ -225,8 +231,8 @@ def _record(run: "Run", read: Reader) -> RunRecord | None:
             warnings=tuple(result["warnings"]),
             baselines=tuple(each["run_id"] for each in result["baselines"].values()),
             read=read,
-            is_baseline="baseline" in run.data.tags,
-            given=() if "baseline" in run.data.tags else tuple(origin.get("given", ())),
+            is_baseline="baseline" in tags,
+            given=() if "baseline" in tags else tuple(origin.get("given", ())),
         )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"its files are damaged ({error!r}).") from None

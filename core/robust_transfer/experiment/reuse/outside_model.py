@@ -65,7 +65,7 @@ def evaluate_config(
         showing(progress) as shown,
         ending(tracked := store.start(job.config.experiment, name, links, exact=exact)),
     ):
-        record_inputs(tracked, job)
+        record_inputs(tracked, job, links["outside_model"])
         for note in job.tasks.notes:
             shown.say(f"note: {note}")
         store_model(tracked.artifacts / "model", job, model, decision, trained=False)

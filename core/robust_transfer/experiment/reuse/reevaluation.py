@@ -134,7 +134,7 @@ def reevaluate(
             showing(progress) as shown,
             ending(tracked := store.start(job.config.experiment, name, links, exact=exact)),
         ):
-            record_inputs(tracked, job)
+            record_inputs(tracked, job, outside)
             copy = shutil.copytree(folder, tracked.artifacts / "model")
             described = description | _described(job, decision, description)
             if any((described[key] or 0) != (description.get(key) or 0) for key in _WRAPPERS):

@@ -38,7 +38,7 @@ def describe_threat(threat: Threat, registry: Registry) -> str:
     )
 
 
-def record_inputs(run: "TrackedRun", job: Job) -> None:
+def record_inputs(run: "TrackedRun", job: Job, outside_model: str | None = None) -> None:
     """The resolved config, the data's fingerprints, and the versions of all code.
 
     Once streamed rows have all been read, a second call records their complete fingerprints.
@@ -70,16 +70,20 @@ def record_inputs(run: "TrackedRun", job: Job) -> None:
             run.set_tags({f"plugin.{owner.name}": f"sha256:{owner.version}"})
             (run.artifacts / "plugins").mkdir(exist_ok=True)
             shutil.copy(owner.path, run.artifacts / "plugins")
-    _describe(run, job, config["data"], data["data"] if read else None)
+    _describe(run, job, config["data"], data["data"] if read else None, outside_model)
     run.flush()
 
 
-def _describe(run: "TrackedRun", job: Job, data: Mapping[str, Any], digest: str | None) -> None:
-    tasks, method = job.tasks, job.registry.name_of(job.config.algorithm)
+def _describe(
+    run: "TrackedRun", job: Job, data: Mapping[str, Any], digest: str | None, outside: str | None
+) -> None:
+    tasks, method = job.tasks, outside or job.registry.name_of(job.config.algorithm)
     origin = PurePath(str(data.get("path") or data["name"])).name
     name = tasks.train.name if origin in tasks.train.name else f"{origin}: {tasks.train.name}"
     sizes = {"labels": len(tasks.train), "test rows": len(tasks.test)}
     sizes["source tasks"] = len(tasks.sources)
+    if outside:  # it learnt from none of these rows
+        sizes = {"test rows": len(tasks.test)}
     counts = ", ".join(
         f"{count:,} {noun[: -1 if count == 1 else None]}" for noun, count in sizes.items()
     )
