@@ -1,4 +1,4 @@
-"""The measurements of docs/studies.md: every shipped study, or those named, with its CPU seconds.
+"""The studies of docs/results.md: every shipped study, or those named, with its CPU seconds.
 
 python benchmarks/studies.py [NAME ...] [--keep FOLDER] [--figure docs/images/studies.png]
 """
