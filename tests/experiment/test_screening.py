@@ -199,6 +199,15 @@ def test_classes_that_only_the_sources_can_teach_or_that_only_they_have():
     assert "'d' has no row in the target at all, so the model never predicts it" in tasks.notes[0]
 
 
+def test_rows_that_are_too_few_to_show_every_class_void_the_guarantees():
+    names = tuple("abcdefghij")
+    source = Task("s", noise(80, 3) + 9, torch.arange(80) % 10, names)
+    few = Task("t", noise(8, 3), torch.tensor([0, 1, 2, 0, 3, 4, 1, 5]), names[:6])
+    (caveat,) = screen(Tasks((source,), few, few.without_rows())).caveats
+    assert "4 of them stand alone in their class" in caveat
+    assert not screen(Tasks((), few, few.without_rows())).caveats
+
+
 def test_missing_classes_and_a_tiny_test_set():
     task = Task("t", noise(30, 3), torch.arange(30) % 3, ("a", "b", "c"))
     tasks = screen(Tasks((), task.select(slice(2)), task.select(slice(10, None))))

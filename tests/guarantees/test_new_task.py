@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import beta
@@ -106,6 +107,35 @@ def test_too_few_tasks_stay_sources_and_the_run_says_how_many_it_needs():
 def test_sources_that_the_target_chose_withhold_it():
     record = bounds_of(small(data=DATA, ranking={"keep": 2}, **FOUR))["new_task"]
     assert record["theoretical"] is None and "fixed in advance" in record["reason"]
+
+
+def sites(change, **data):
+    """The trials of a table with a target of 12 rows, and five sources of 60 that are changed."""
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(312, 3)), columns=list("uvw"))
+    frame = frame.assign(y=np.resize(list("abc"), 312), who=np.arange(312) + 1000)
+    frame["site"] = ["t"] * 12 + list(np.repeat(list("ABCDE"), 60))
+    frame = pd.concat([frame[:12], change(frame[12:].copy())], ignore_index=True)
+    roles = {"label_column": "y", "task_column": "site", "target_task": "t", "group_column": "who"}
+    data = {"name": "table", "frame": frame, "test_size": 0, **roles, **data}
+    job = prepare({"data": data, "threat": {"name": "linf", "eps": 0.1}, "baselines": {}, **FOUR})
+    return held_out_trials(SimpleNamespace(job=job))
+
+
+def test_a_target_that_lacks_one_of_the_sources_classes_gets_no_number():
+    def with_a_fourth_class(rows):
+        return rows.assign(y=np.resize(list("abcd"), len(rows)))
+
+    with pytest.raises(Unavailable, match="lacks 1 of the source tasks' classes, such as 'd'"):
+        sites(with_a_fourth_class)
+    assert len(sites(with_a_fourth_class, classes=list("abc"))) == 4
+
+
+def test_groups_or_copies_within_a_held_out_task_are_no_fresh_rows():
+    assert sites(lambda rows: rows)[0].fresh
+    assert not sites(lambda rows: rows.assign(who=rows.who // 4))[0].fresh
+    fourfold = np.arange(300) // 4 * 4
+    assert not sites(lambda rows: rows.iloc[fourfold].assign(who=range(300)))[0].fresh
 
 
 def keys(*tasks):

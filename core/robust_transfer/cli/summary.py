@@ -193,8 +193,8 @@ def _new_task(bound: Mapping[str, Any], result: Result) -> str:
     if result.metrics.get("guarantee/robust_error_lower", 0) > bound["theoretical"]:
         sentence += " The test rows show a larger error, so this target is one of the exceptions."
     if not bound["guaranteed"]:
-        doubts = details["caveats"] or ["The held-out tasks hold copies of other tasks' rows."]
-        sentence += " It is no guarantee here. " + " ".join(doubts)
+        tied = "The held-out tasks' rows hold copies, or are tied by group or time."
+        sentence += " It is no guarantee here. " + " ".join(details["caveats"] or [tied])
     return sentence
 
 

@@ -200,6 +200,9 @@ class Tasks:
     share."""
     held_out_tasks: tuple[Task, ...] = field(default=(), kw_only=True)
     """Tasks like the sources that pretraining never sees. They stand in for the target."""
+    sources_tied: bool = field(default=False, kw_only=True)
+    """Whether a source task's rows are tied by group or time, so that a random split of them
+    promises too much."""
     test_only: bool = False
     """Whether there are no training rows. `train` then repeats the test rows, for `evaluate`."""
     unlabelled: Task | None = field(default=None, kw_only=True)

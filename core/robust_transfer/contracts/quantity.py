@@ -39,7 +39,7 @@ class HeldOutTask(Protocol):
     shares_inputs: bool
     """Whether other held-out tasks are tested on the same inputs."""
     fresh: bool
-    """False if the held-out tasks seem to hold copies of the sources' rows, or of each other's."""
+    """False if the held-out tasks' rows are tied by group or time, or seem to be copies."""
 
     @property
     def name(self) -> str: ...

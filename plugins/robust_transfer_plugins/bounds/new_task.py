@@ -64,7 +64,7 @@ class NewTask:
         conditions: dict[str, Condition] = {
             "exchangeable tasks": "assumed",
             "independent rows": "assumed",
-            "no copies among the held-out tasks' rows": "met" if fresh else "assumed",
+            "no copies or groups among the held-out tasks' rows": "met" if fresh else "assumed",
             "a threat fixed in advance": run.checks["a threat fixed in advance"],
         }
         mix = ", at the held-out rows' mix of classes" if run.sampling == "shots" else ""

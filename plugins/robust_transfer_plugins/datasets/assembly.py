@@ -73,6 +73,7 @@ class Splits:
     test_only: bool = False
     unlabelled: Array = field(default_factory=lambda: np.empty(0, np.int64))
     """The target's rows that are used without their labels."""
+    sources_tied: bool = False
 
     @property
     def reference(self) -> Array:
@@ -183,7 +184,8 @@ class Assembly(Splitting):
         caveats = split.caveats
         if "test" in parts:
             caveats += tuple(_shared_groups(rows.layout.groups, parts["test"], used))
-        plan = Splits(used, held, parts, tuple(notes), tuple(warnings), caveats)
+        tied = any(rows.layout.ties(part.rows) for part in used)
+        plan = Splits(used, held, parts, tuple(notes), tuple(warnings), caveats, sources_tied=tied)
         if not self.has_unlabelled or self.unlabelled_source is not None:
             return plan
         rest = split.rest(target.rows, rows.layout)
@@ -224,6 +226,7 @@ class Assembly(Splitting):
             notes=plan.notes,
             positions={use: torch.tensor(part.rows) for use, part in parts.items()},
             test_only=plan.test_only,
+            sources_tied=plan.sources_tied,
         )
 
     def augmented(self, tasks: Sequence[Task], inputs: Inputs) -> tuple[Task, ...]:

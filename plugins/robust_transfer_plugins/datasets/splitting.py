@@ -25,6 +25,11 @@ class Layout:
     groups: Array | None = None
     times: Array | None = None
 
+    def ties(self, rows: Array) -> bool:
+        """Whether these rows are in an order of time, or some of them share a group."""
+        grouped = self.groups is not None and len(np.unique(self.groups[rows])) < len(rows)
+        return grouped or self.times is not None
+
 
 @dataclass(frozen=True, eq=False)
 class Split:

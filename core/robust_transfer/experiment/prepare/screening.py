@@ -20,6 +20,7 @@ from robust_transfer.experiment.prepare.screening_patterns import (
     clustered_share,
     leaking_feature,
 )
+from robust_transfer.theory.negligible import could_shift_bracket
 
 FEWEST_TEST_ROWS = 100
 _MOST_ROWS = 2000
@@ -36,7 +37,9 @@ def screen(tasks: Tasks) -> Tasks:
     caveats = [*tasks.caveats, *(finding for finding, share in copied if share is None)]
     cautions = (*tasks.cautions, *_leaks(tasks, target), *_coverage(tasks))
     notes = [*tasks.notes, *(finding for finding, share in copied if share)]
-    notes += _foreign_classes(tasks)
+    if foreign := foreign_classes(tasks):
+        notes.append(_lacking(foreign, "row in the target at all, so the model never predicts {}"))
+        caveats += _unseen_classes(tasks)
     # A dataset's own caveats, as for a split by time, take the place of these statistical tests,
     # unless its advice shows that its split is still a random one.
     if not tasks.caveats or "dependence" in tasks.advice:
@@ -125,12 +128,27 @@ def _coverage(tasks: Tasks) -> Iterator[str]:
         )
 
 
-def _foreign_classes(tasks: Tasks) -> Iterator[str]:
-    """The further classes of sources that have all of the target's, which a user may expect."""
+def foreign_classes(tasks: Tasks) -> list[str]:
+    """The classes that the target lacks, from other tasks that seem to have the same label."""
     own = set(tasks.train.classes or ())
-    wider = [task.classes for task in tasks.sources if own and own < set(task.classes or ())]
-    if names := sorted({name for classes in wider for name in classes or ()} - own):
-        yield _lacking(names, "row in the target at all, so the model never predicts {}")
+    others = (set(task.classes or ()) for task in (*tasks.sources, *tasks.held_out_tasks))
+    return sorted({name for classes in others if len(classes & own) > 1 for name in classes - own})
+
+
+def _unseen_classes(tasks: Tasks) -> Iterator[str]:
+    """The model has only the classes of the rows that judge it, so those cannot show such errors.
+
+    Good and Turing estimate the share of unseen classes by that of the classes seen once.
+    """
+    y = torch.cat([task.y for task in (tasks.train, tasks.validation, tasks.test) if task])
+    once = int((y.bincount() == 1).sum())
+    if tasks.sampling != "shots" and could_shift_bracket(once / len(y), len(y)):
+        yield (
+            f"The target's {len(y):,} rows are too few to show all the classes: {once} of them "
+            "stand alone in their class. New rows will often be of a class that the model lacks, "
+            "and no figure here counts those errors. Label more rows, or merge rare classes with "
+            "data.classes."
+        )
 
 
 def _absent(task: Task) -> list[str]:

@@ -15,6 +15,7 @@ from robust_transfer.experiment.prepare.held_out_tasks import (
     share_inputs,
 )
 from robust_transfer.experiment.prepare.job import Job
+from robust_transfer.experiment.prepare.screening import foreign_classes
 from robust_transfer.experiment.prepare.screening_copies import overlap
 from robust_transfer.experiment.results.measure import plan_of
 from robust_transfer.experiment.running.decision import decide
@@ -68,13 +69,24 @@ def held_out_trials(learner: Learner) -> list[_Trial]:
         raise Unavailable("the algorithm uses no source tasks")
     if tasks.held_out_tasks and job.setup.unlabelled:
         raise Unavailable("the target learns from unlabelled rows, which held-out tasks lack")
+    if tasks.sampling != "shots" and (foreign := foreign_classes(tasks)):
+        raise Unavailable(
+            f"the target's model lacks {len(foreign)} of the source tasks' classes, such as "
+            f"{foreign[0]!r}, so it can make errors that their models do not. Label a row of each "
+            "class, or merge or drop classes with data.classes"
+        )
     if not tasks.held_out_tasks:
         raise Unavailable(
             f"{len(candidates(tasks))} of the {len(tasks.sources)} source tasks "
             f"{requirement(tasks)}"
         )
     held, episodes = tasks.held_out_tasks, exchangeable_episodes(tasks, job.config.seed)
-    fresh = not overlap(held, tasks.sources, tasks.described_inputs)
+    distinct, inputs = episodes[:1] if share_inputs(held) else episodes, tasks.described_inputs
+    fresh = not (
+        tasks.sources_tied
+        or overlap(held, tasks.sources, inputs)
+        or overlap([each.test for each in distinct], [each.train for each in distinct], inputs)
+    )
     return [
         _Trial(learner, episode, f"held-out/{index}", share_inputs(held), fresh)
         for index, episode in enumerate(episodes)

@@ -180,6 +180,11 @@ def _doubts(job: Job, found: Forecast) -> list[str]:
         )
     if job.setup.unlabelled:
         warnings.append("The held-out tasks have no unlabelled rows, so they use the target's.")
+    if job.tasks.sources_tied:
+        warnings.append(
+            "The source tasks' rows are tied by group or time, but plan splits them at random. For "
+            "new groups or later rows, the forecast may be far too hopeful."
+        )
     if share_inputs(held):
         warnings.append(
             f"The held-out tasks label the same {len(held[0]):,} inputs. The interval leaves out "
