@@ -19,6 +19,7 @@ X, MORE = RANDOM.random((2, 120, 3), dtype=np.float32)
 Y = (X.sum(axis=1) > 1.5) * 1
 FRAME = pd.DataFrame(X, columns=list("abc")).assign(y=Y)
 OTHERS = pd.DataFrame(MORE, columns=list("abc"))
+BYTES = RANDOM.integers(256, size=(120, 5, 5), dtype=np.uint8)
 SIZES = {"train_size": 20, "validation_size": 10, "test_size": 30}
 THREAT = {"name": "linf", "eps": 0.01}
 
@@ -175,6 +176,7 @@ def test_only_adapt_gets_them_and_only_if_the_algorithm_asks():
         (arrays, {"unlabelled": MORE[:, :2]}, r"data.unlabelled has shape \(120, 2\)"),
         (arrays, {"unlabelled": MORE * np.nan}, "data.unlabelled is nan"),
         (arrays, {"unlabelled": X, "test_size": None}, "only copies of labelled rows"),
+        (arrays, {"x": BYTES.astype(float), "unlabelled": BYTES}, "labelled rows run from 0 to 25"),
         (arrays, {"unlabelled": "gone.npy"}, "gone.npy"),
         (arrays, {"unlabelled_size": 5}, "goes with unlabelled"),
         (table, {"unlabelled": OTHERS[["a", "b"]]}, "data.unlabelled.*'c'"),

@@ -19,6 +19,13 @@ def without_labelled_rows(tasks: Tasks) -> Tasks:
     rows = tasks.unlabelled
     if rows is None:
         return tasks
+    if rows.x.dtype == torch.uint8 and tasks.train.x.is_floating_point():
+        low, high = map(float, tasks.train.extremes().aminmax())
+        require(  # in other units, they would teach nonsense and hide copies of test rows
+            low > -0.01 and high < 1.01,
+            f"data.unlabelled holds bytes, which stand for x / 255, but the labelled rows run from "
+            f"{low:g} to {high:g}. Give both as bytes, or both as floats in the same units.",
+        )
     keys, kept, counts = row_keys(rows), torch.ones(len(rows), dtype=torch.bool), {}
     labelled = {"training": tasks.train, "validation": tasks.validation, "test": tasks.test}
     for use, task in labelled.items():
