@@ -155,6 +155,9 @@ def test_what_cannot_be_read_is_refused(tmp_path, monkeypatch):
         loaded(path, ROWS)
     with pytest.raises(InputError, match="not supported: Sin"):
         loaded(written(path, [1, 4], [("Sin", "x", "y", {})]), ROWS)
+    across_rows = nn.Sequential(nn.Linear(4, 3), nn.Softmax(0))
+    with pytest.raises(InputError, match="does not run over all of a row's classes"):
+        loaded(exported(path, across_rows, ROWS[:1], opset_version=17), ROWS)
     monkeypatch.setitem(OPERATORS, "Tanh", torch.sigmoid)
     with pytest.raises(InputError, match="differ from onnxruntime's"):
         loaded(written(path, [1, 4], [("Tanh", "x", "y", {})]), ROWS, None)

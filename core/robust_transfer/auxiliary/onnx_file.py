@@ -60,6 +60,7 @@ class OnnxFile:
             scores = last.inputs
         logits = self._before_link(scores[0]) if to_logits else None
         self.output, self.gives_logits = logits or scores[0], logits is not None
+        self._link = self._behind(scores[0]) if logits else None
 
     def module(self) -> OnnxModel:
         needed, nodes = {self.output}, list[Node]()
@@ -108,19 +109,27 @@ class OnnxFile:
     def check(self, model: nn.Module, x: Tensor) -> None:
         """Compare the model with onnxruntime, on these rows and on others around them."""
         x = torch.cat([x, x + 0.5 * x.std(0).nan_to_num().add(0.01) * torch.randn_like(x)])
-        expected, found = self._run(x), model(x.clone()).reshape(len(x), -1).double()
+        expected, found = self._run(x, self.output), model(x.clone()).reshape(len(x), -1).double()
         gap = float((found - expected).abs().max()) if found.shape == expected.shape else np.inf
         require(
             gap <= 1e-4 * max(1, float(expected.abs().max())),
             f"{self.path.name} was not read correctly: its outputs differ from onnxruntime's by "
             f"{gap:.3g}. Its operators are {', '.join(sorted({n.operator for n in self._nodes}))}.",
         )
+        if self._link and self._link.operator.endswith("Softmax"):
+            given = self._run(x, self._link.outputs[0])
+            shares = given if self._link.operator == "Softmax" else given.exp()
+            require(
+                torch.allclose(shares, expected.softmax(dim=1), atol=1e-3),
+                f"The last softmax of {self.path.name} does not run over all of a row's classes, "
+                "so its logits do not give its predictions. Export it with the right axis.",
+            )
 
-    def _run(self, x: Tensor) -> Tensor:
+    def _run(self, x: Tensor, output: str) -> Tensor:
         import onnxruntime  # optional
 
         del self._model.graph.output[:]
-        self._model.graph.output.add().name = self.output
+        self._model.graph.output.add().name = output
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         size, *others = next(iter(self.inputs.values()))
