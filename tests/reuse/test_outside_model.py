@@ -47,10 +47,10 @@ def config():
     return "project/trees.yaml"
 
 
-def robust_error(eps):
+def robust_error(eps, rows=slice(None)):
     gaps = WEIGHT[Y][:, None] - WEIGHT
     margins = (gaps * X[:, None]).sum(2) - eps * np.abs(gaps).sum(2)
-    return (margins < 0).any(1).mean()
+    return (margins < 0).any(1)[rows].mean()
 
 
 def job_of(config, *overrides):
@@ -91,6 +91,20 @@ def test_a_split_that_the_config_or_the_data_give_is_kept(config):
     data = {"name": "arrays", "x": X, "y": Y, "test_only": True}
     with pytest.raises(InputError, match="no rows to train on"):
         prepare({"data": data, "threat": {"name": "linf", "eps": EPS}})
+
+
+@pytest.mark.parametrize("present", [[0, 2], [1]])
+def test_a_class_that_no_row_has_can_still_win(config, store, capsys, no_pictures, present):
+    kept = np.isin(Y, present)
+    pd.read_csv("project/rows.csv")[kept].to_csv("project/rows.csv", index=False)
+    listed = "data.classes=[oak,elm,ash]"
+    code, out, errors = command(capsys, "evaluate", config, listed, store, "--json")
+    assert code == 0, errors
+    for level in ("attacked", "certified"):
+        found = json.loads(out)["metrics"][f"target/test/{level}_error"]
+        assert found == pytest.approx(robust_error(EPS, kept))
+    with pytest.raises(InputError, match="there is no class"):  # a misspelling drops no rows
+        job_of(config, "data.classes=[oak,elms,ashes]")
 
 
 def test_doubts_about_classes_and_settings_are_stated(config):

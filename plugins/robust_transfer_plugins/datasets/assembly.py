@@ -93,7 +93,8 @@ class Assembly(Splitting):
     source_size: int | None = None
     """The most rows to use from each source."""
     classes: Classes | None = None
-    """The classes to keep. An inner list merges its classes: `[[3, 4, 5], [6, 7]]` makes two."""
+    """The classes to keep. An inner list merges its classes: `[[3, 4, 5], [6, 7]]` makes two.
+    For `evaluate CONFIG`, a list of all the data's classes may add others that no row has."""
     class_groups: Mapping[str, Classes] | None = None
     """Makes tasks from one labelled set, by giving each task's name and its classes, as in
     `{animals: [cat, dog], vehicles: [ship, truck]}`."""
@@ -149,6 +150,7 @@ class Assembly(Splitting):
         require(len(target.rows), f"data: the target {target.name!r} has no rows.")
         if target.classes is not None:
             found = [target.classes[code] for code in np.unique(target.y)]
+            found = list(target.classes) if self.test_only else found
             require(
                 len(found) > 1,
                 f"data: the target {target.name!r} has only one class, {listing(found)}. "
@@ -253,6 +255,8 @@ class Assembly(Splitting):
                 _part(name, everything, _chosen(labels, classes, f"data.class_groups.{name}"))
                 for name, classes in self.class_groups.items()
             ]
+        elif self.test_only and (whole := _among(labels, self.classes or ())):
+            return [Part(name, own, whole.codes[own], whole.names) for name, own in by_task.items()]
         else:
             kept = _chosen(labels, self.classes, "data.classes") if self.classes else labels
             parts = [_part(name, own, kept) for name, own in by_task.items()]
@@ -312,6 +316,15 @@ def _chosen(labels: Names, classes: Classes, key: str) -> Names:
         names.append("+".join(labels.names[member] for member in members))
     require(len(names) > 1, f"{key} must list at least two classes.")
     return Names(codes[labels.codes], tuple(names))
+
+
+def _among(labels: Names, classes: Classes) -> Names | None:
+    """The labels as indices into `classes`, if those are all the labels' own and some more."""
+    entries = [entry if isinstance(entry, tuple | list) else [entry] for entry in classes]
+    names = tuple(str(entry[0]) for entry in entries if len(entry) == 1)
+    if len(set(names)) < len(classes) or not set(labels.names) < set(names):
+        return None
+    return Names(np.array([names.index(name) for name in labels.names])[labels.codes], names)
 
 
 def _part(name: str, rows: Array, labels: Names) -> Part:

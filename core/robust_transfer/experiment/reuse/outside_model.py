@@ -37,6 +37,7 @@ _UNKNOWN_HISTORY = (
     "Nothing is known of the rows that the model was trained or tuned on. If some of them are "
     "among the test rows, the figures are too good."
 )
+_ALL_CLASSES = "If the data lack some of the model's classes, list all of those in data.classes."
 _log = logging.getLogger("robust_transfer")
 
 
@@ -99,7 +100,8 @@ def _prepared(given: Layer, registry: Registry) -> tuple[Job, nn.Module]:
     settings = with_defaults(layer, situation, converter, "auxiliary")
     config: Config = converter.build(Config, settings.resolved(), "")
     job = evaluation_job(config, layer, tasks, registry, is_affine(model))
-    warnings = [*job.warnings, *library.warnings, *library.caveats, *library.narrowings]
+    warnings = [*job.warnings, *library.warnings, *library.caveats]
+    warnings += [f"{narrowing} {_ALL_CLASSES}" for narrowing in library.narrowings]
     warnings += library.if_kept
     if ignored := [key for key in _TRAINING_KEYS if given.values.get(key)]:
         hint = " The attacks are those of evaluation.attacks." * ("attack" in ignored)
@@ -138,5 +140,5 @@ def _only_model(library: Library) -> nn.Module:
     if model.body is None:
         raise InputError("`evaluate` needs a trained model. To train one on sources, use `run`.")
     if model.head is None:
-        raise InputError(f"{model.mismatch} To train a new head on its features, use `run`.")
+        raise InputError(f"{model.mismatch} {_ALL_CLASSES} To train a new head, use `run`.")
     return nn.Sequential(model.inputs, model.body, model.head).eval().requires_grad_(False)
