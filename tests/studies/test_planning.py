@@ -58,6 +58,7 @@ def test_the_command_logs_forecast_beside_measurement_and_test_rows_steer_nothin
     line = ("plan", small_file(data=DATA), store, "algorithm.target.lam=0.01", *options)
     code, out, _ = command(capsys, *line, "--json")
     found = json.loads(out)
+    assert found["check"] is None and any("unchecked" in each for each in found["warnings"])
     assert code == 0 and found["details"]["sources"] == 4 and found["target"]["rows"] == 100
     client = Store(store.partition("=")[2]).client
     logged = {

@@ -191,7 +191,12 @@ def _doubts(job: Job, found: Forecast) -> list[str]:
             "the luck of that sample."
         )
     check, is_error = found.check, found.measure.endswith("error")
-    if check and check.measured is not None:
+    if check is None:
+        warnings.append(
+            f"The forecast beyond the measured sizes is unchecked: a check needs {FEWEST_SIZES} "
+            "sizes up to a quarter of the largest."
+        )
+    elif check.measured is not None:
         scale = 1.0 if is_error else 5 * check.measured
         if abs(check.forecast - check.measured) > _LARGE_MISS * scale:
             warnings.append("The check missed by a wide margin, so the forecast may do so too.")
