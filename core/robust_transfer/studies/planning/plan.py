@@ -206,9 +206,9 @@ def _doubts(job: Job, found: Forecast) -> list[str]:
         margin = _LARGE_MISS * (1.0 if is_error else 5 * target.forecast)
         if abs(gap) > margin + 2 * deviation / math.sqrt(target.rows):
             warnings.append(
-                f"The target is clearly {'harder' if gap > 0 else 'easier'} than the average "
-                f"held-out task, so expect its curve to lie {'above' if gap > 0 else 'below'} the "
-                "forecast."
+                f"The target does clearly {'worse' if gap > 0 else 'better'} than the average "
+                "held-out task. Unless that is the luck of its labels, expect its curve to lie "
+                f"{'above' if gap > 0 else 'below'} the forecast."
             )
     if found.measure == "certified_error" and found.points[-1].forecast > 0.9:
         warnings.append(
