@@ -13,7 +13,8 @@ from torch import Tensor
 
 from robust_transfer_plugins.certifiers.branching.network import Layer, Network
 
-SLOPE_RATE, MULTIPLIER_RATE, LAST_RATE = 0.2, 0.4, 0.2  # the last is a share of the first two
+SLOPE_RATE, MULTIPLIER_RATE = 0.2, 0.4
+LAST_RATE = 0.2  # the share of those rates at the end of a run, or after 30 steps of a longer one
 VALUE_WORK = 300  # multiply-adds that take as long as all that one step does to one value
 LAYER_WORK = 1.5e6  # and as long as calling the operations of one layer
 BALL_WORK = 10  # a ball's extreme point costs this many times a step's other work on the inputs
@@ -186,8 +187,6 @@ def _ascend(lines: Pass, objective: Tensor, dual: Tensor, steps: int) -> tuple[T
             mean.lerp_(gradient, 0.5)
             square.lerp_(gradient.square_(), max(0.2, 1 / (step + 1)))
         change = square.add_(1e-30).rsqrt().mul_(mean)
-        dual.addcmul_(
-            change, rate, value=LAST_RATE ** (step / min(steps, 30))
-        )  # long runs end finer
+        dual.addcmul_(change, rate, value=LAST_RATE ** (step / min(steps, 30)))
         dual.clamp_(lines.least, lines.most)
     return dual.nan_to_num_(0.0), average
