@@ -79,6 +79,14 @@ def test_an_evaluation_without_the_default_attack_says_so(capsys, store):
     assert "The attacks were: fgsm." in out
 
 
+@pytest.mark.parametrize(("attack", "exact"), [("none", False), ("exact_linear", True)])
+def test_a_stronger_attack_is_advised_only_if_one_can_exist(capsys, store, attack, exact):
+    linear = ("representation=identity", "algorithm=scratch", "algorithm.target.epochs=5")
+    out = command(capsys, "run", small_file(), store, *linear, f"evaluation.attacks={attack}")[1]
+    said = " ".join(out.split())
+    assert ("no attack can find more" in said, "much stronger" in said) == (exact, not exact)
+
+
 def test_a_dry_run_describes_the_job_and_creates_nothing(capsys):
     code, out, _ = command(capsys, "run", "quickstart", "--dry-run")
     assert code == 0 and not list(Path().iterdir())

@@ -19,7 +19,7 @@ LINEAR = small(
 
 def report(attacks, outputs=3, **settings):
     model = network(outputs)
-    y = model(X).detach()[:, 0] if settings else predictions(model, X)
+    y = model(X).detach()[:, 0] if outputs == 1 else predictions(model, X)
     threat = {**LINF, "eps": 0.03}
     return robust_transfer.evaluate(model, X, y, threat=threat, attacks=attacks, **settings)
 
@@ -38,6 +38,13 @@ def test_each_attack_gets_what_it_would_get_alone(tmp_path):
     assert ranking[1]["gap_to_best"] == pytest.approx(only / 60)
     assert ranking[2]["gap_to_certificate"] == joint.certified_error
     assert ranking[0]["total_passes"] == sum(record.forward_passes for record in alone[0].attacks)
+
+
+def test_a_certifiers_counterexamples_count_towards_the_best_known(tmp_path):
+    found = report(["none"], certifiers=[{"name": "branch_and_bound", "budget": 1e8}])
+    (entry,) = rank_attacks(tmp_path, found)["attack_ranking"]
+    assert entry["gap_to_best"] == pytest.approx(found.attacked_error - found.clean_error)
+    assert entry["gap_to_best"] > 0
 
 
 def test_a_repeated_attack_draws_other_points_under_another_name():

@@ -53,10 +53,7 @@ def print_result(result: Result) -> None:
     if details.get("attack_ranking") and details["attack_names"] != ["auto"]:
         print_attack_ranking(console, details["attack_ranking"])
     if "auto" not in (attacks := details["attack_names"]):
-        console.print(
-            f"The attacks were: {', '.join(attacks) or 'none'}. The default, `auto`, may find many "
-            "more errors.\n"
-        )
+        console.print(_other_attacks(attacks, result.metrics, split) + "\n")
     if 1 < len(details["recall"]) <= _MAX_CLASSES:
         console.print(_recall(details["recall"]))
     if "target/test/clean_balanced_error" in result.metrics:
@@ -83,6 +80,14 @@ def print_results(results: Sequence[Result]) -> None:
     # A view shows the runs of one experiment.
     for last in {r.details["link"].partition("/runs/")[0]: r.details for r in results}.values():
         console.print(how_to_see(last["link"], last.get("store")), soft_wrap=True)
+
+
+def _other_attacks(attacks: Sequence[str], metrics: Mapping[str, float], split: str) -> str:
+    sentence = f"The attacks were: {', '.join(attacks) or 'none'}."
+    certified = metrics.get(f"target/{split}/certified_error", math.inf)
+    if metrics.get(f"target/{split}/attacked_error", 0) >= certified:
+        return f"{sentence} They reach the certified error, so no attack can find more errors."
+    return f"{sentence} The default, `auto`, may be much stronger."
 
 
 def _blank_table(title: str, *extra: str, levels: Sequence[str] = _LEVELS) -> Table:

@@ -60,11 +60,12 @@ def _names(metrics: Collection[str], prefix: str, suffix: str) -> list[str]:
 
 def _table(metrics: list[str]) -> dict[str, Any]:
     widths = {f"metrics.`{key}`": max(7 * len(key) + 14, 62) for key in metrics}
+    widths |= {key: width + 12 for key, width in widths.items() if "RMSE" in key}  # wide letters
     name, created = "attributes.`Run Name`", "runDateAndNestInfo"
     return {
         "selectedColumns": [*widths, *_ATTRIBUTES],
         "columnOrder": [name, created, *widths, *_ATTRIBUTES],
-        "columnWidths": {name: 220, created: 70, **widths},
+        "columnWidths": {name: 220, created: 70, "attributes.`Source`": 170, **widths},
     }
 
 

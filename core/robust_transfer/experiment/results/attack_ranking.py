@@ -31,6 +31,8 @@ def rank_attacks(
     damage = np.stack([standing.damage.double().numpy() for standing in report.standings])
     clean = (report.losses["clean"] if measure == "loss" else report.wrong).double().numpy()
     known = [rows[key] for rows in earlier if (key := f"attacked_{measure}") in rows]
+    if measure == "error":  # it includes the counterexamples that certifiers found
+        known.append(report.broken.double().numpy())
     best = float(np.max([*damage, *known], axis=0).mean())
     certified = getattr(report, f"certified_{measure}")
     ranking: list[dict[str, Any]] = []
