@@ -98,12 +98,13 @@ class Synthetic:
     margin: float = 0.0
     """For `binary`: the signal moves this far towards the row's label, which parts the classes."""
     similarity: float | None = None
-    """The cosine between each source's head and the target's. None: independent heads."""
+    """The cosine between each source's head and the target's. With null, they are independent."""
     flip: float = 0.0
     """For `binary`: the chance that a row gets the wrong label, wherever the row lies."""
     fragile: float | None = None
     """The share of each feature's variance that is spread over many inputs, where an linf attack
-    can undo it. The rest lies in one input of the feature's own. None: a random subspace."""
+    can undo it. The rest lies in one input of the feature's own.
+    With null, the subspace is random."""
 
     def __post_init__(self) -> None:
         require(0 < self.features <= self.dimension, "features must be between 1 and dimension.")

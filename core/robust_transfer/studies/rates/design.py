@@ -25,13 +25,13 @@ class Claim:
     """What one curve shows, and what theory says of it."""
 
     measure: str
-    """One of `MEASURES`, or any metric of a run."""
+    """What the vertical axis shows: a measure such as `excess_risk`, or any metric of a run."""
     against: str | None = None
-    """What the horizontal axis shows, likewise. None: the values of the varied key."""
+    """A measure or metric for the horizontal axis. With null, it shows the varied key."""
     bound: str | None = None
-    """A bound, or a measure that is one."""
+    """The bound to draw beside the curve, or a measure such as `complexity_bound`."""
     slope: float | None = None
-    """The predicted exponent. None: the bound's own slope on the grid."""
+    """The predicted exponent. With null, it is the bound's own slope on the grid."""
     towards: Literal["large", "small"] = "large"
     """The end of the axis that the prediction is about."""
     tolerance: float = 0.1
