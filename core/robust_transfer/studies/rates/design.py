@@ -203,7 +203,8 @@ def _name(config: ConfigSource, overrides: Sequence[str], axis: Axis) -> str:
 
 
 def _series(label: str, claim: Claim, base: Layer, axis: Axis, registry: Registry) -> Series:
-    convert, numbers = Converter(registry).convert, ()
+    convert = Converter(registry).convert
+    numbers: tuple[float, ...] = ()
     if claim.scale or not claim.against:
         numbers = convert(axis.values, tuple[float, ...], "study.values")
     require(
