@@ -1,6 +1,7 @@
 """The quickstart over ten seeds, as a user runs it: errors, seconds and peak memory.
 
-Its settings were chosen on seeds from 100 up.
+Arguments are passed on as overrides, such as `baselines={}`. Its settings were chosen on seeds
+from 100 up.
 """
 
 import json
@@ -25,7 +26,9 @@ def main() -> None:
     results, seconds = [], []
     for seed in range(10):
         with tempfile.TemporaryDirectory() as folder:
-            output, taken = timed(["run", "quickstart", f"seed={seed}", "--json"], folder)
+            output, taken = timed(
+                ["run", "quickstart", f"seed={seed}", *sys.argv[1:], "--json"], folder
+            )
         results.append(json.loads(output))
         seconds.append(taken)
     print("| Test accuracy, mean ± deviation over seeds | " + " | ".join(LEVELS) + " |")

@@ -80,5 +80,5 @@ def test_one_command_ranks_over_stored_models_against_the_best_known(capsys, sto
     assert all(run.run_id[:8] in out for run in runs)
 
     before = len(Store(uri).tagged({}))
-    code, _, err = command(capsys, *arguments, "nothing")
-    assert (code, len(Store(uri).tagged({}))) == (2, before) and "no run 'nothing'" in err
+    code, _, err = command(capsys, *arguments, "abcd1234")
+    assert (code, len(Store(uri).tagged({}))) == (2, before) and "no run 'abcd1234'" in err

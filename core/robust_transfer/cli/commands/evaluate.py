@@ -1,6 +1,7 @@
 """`robust-transfer evaluate`."""
 
 import json
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -29,8 +30,8 @@ def command(
     tracking_uri: TrackingUri = None,
 ) -> None:
     """Attack and certify a run's model again, or a model from elsewhere, with no training."""
-    runs = [run_id, *(word for word in overrides or () if "=" not in word)]
-    settings = [word for word in overrides or () if "=" in word]
+    more = [word for word in overrides or () if re.fullmatch(r"(offline-)?[0-9a-f]{8,}", word)]
+    runs, settings = [run_id, *more], [word for word in overrides or () if word not in more]
     if tracking_uri:
         settings.append(f"tracking.uri={json.dumps(tracking_uri, ensure_ascii=False)}")
 
