@@ -1,6 +1,5 @@
 import io
 import re
-import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -8,14 +7,18 @@ import pytest
 
 import tutorials
 from services import served_model
-from tutorials import commands, follow
+from tutorials import commands, follow, page
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_table_tutorial_leads_to_a_served_model(test_data, capsys, no_pictures):
     pytest.importorskip("onnxruntime")
-    shutil.copy(test_data / "tables" / "heart.csv", ".")
+    heart = pd.read_csv(test_data / "tables" / "heart.csv", dtype=str, keep_default_na=False)
+    published = heart.rename(columns={"gender": "sex", "hospital": "dataset", "disease": "num"})
+    published.replace({"num": {"1": "3"}}).to_csv("heart_disease_uci.csv", index_label="id")
+    exec(re.search(r"```python\n(.*?)```", page("table.md"), re.S)[1])
+    assert pd.read_csv("heart.csv", dtype=str, keep_default_na=False).equals(heart)
     printed = follow("table.md", capsys)["predict"]
     from_run, from_folder = (pd.read_csv(io.StringIO(t), keep_default_na=False) for t in printed)
     pd.testing.assert_frame_equal(from_run.drop(columns="radius"), from_folder)
