@@ -20,6 +20,8 @@ bounds: [auto, new_task]
 baselines:
   scratch: {algorithm: {name: scratch, target: {lam: 0.003}}}
   non_robust:
+    # The tighter certifiers would take a third of the run, to prove about 1% of this model's rows.
+    evaluation: {certifiers: [interval]}
     algorithm:
       name: mtrl
       source: {objective: standard, min_steps: 300}

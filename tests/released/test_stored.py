@@ -103,7 +103,8 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(stored, monkeypatch):
     ours, theirs = (robust_transfer.load(run) for run in (result.run_id, whole["run_id"]))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=5e-3)
     names = {name for name in whole["result"]["metrics"] if not name.startswith("bounds/")}
-    assert not names - result.metrics.keys()
+    withheld = {b["name"] for b in result.bounds if "task diversity" in (b["reason"] or "")}
+    assert {name.split("/")[1] for name in names - result.metrics.keys()} <= withheld
 
 
 def test_a_sweep_and_a_study_are_compared(capsys, stored):
