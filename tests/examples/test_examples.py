@@ -23,6 +23,7 @@ def test_the_one_file_attack_trains_and_nearly_finds_the_exact_worst_case(store)
     assert attacked - clean == pytest.approx(exact - clean, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_package_is_found_once_it_is_installed(tmp_path, store):
     source = shutil.copytree(ROOT / "examples" / "plugin_package", tmp_path / "source")
     install = [

@@ -15,10 +15,20 @@ from small import command, plugin_file
 REGISTRY = discover()
 # These depend on the user's files, or on an extra.
 MAY_SKIP = {"dataset"}
-MAY_SKIP_BY_NAME = {"autoattack", "foolbox", "pretrained"}
+MAY_SKIP_BY_NAME = {"foolbox", "pretrained"}
+# AutoAttack has no short setting. Its own tests shorten it.
+ENTRIES = [
+    pytest.param(
+        entry,
+        id=f"{entry.kind}-{entry.name}",
+        marks=[pytest.mark.slow] * (entry.kind == "certifier"),
+    )
+    for entry in to_check(REGISTRY)
+    if entry.name != "autoattack"
+]
 
 
-@pytest.mark.parametrize("entry", to_check(REGISTRY), ids=lambda e: f"{e.kind}-{e.name}")
+@pytest.mark.parametrize("entry", ENTRIES)
 def test_every_built_in_keeps_its_contract(entry):
     outcome = check_entry(entry, REGISTRY)
     may_skip = entry.kind in MAY_SKIP or entry.name in MAY_SKIP_BY_NAME
@@ -34,6 +44,7 @@ def test_a_scaffold_passes_the_check_and_fits_the_quickstart(kind, capsys):
     assert prepare("quickstart", overrides, ["my_idea.py"]).registry.names(kind).count("my_idea")
 
 
+@pytest.mark.slow
 def test_the_scaffolded_test_passes(capsys):
     command(capsys, "plugins", "new", "attack", "my-attack")
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")}

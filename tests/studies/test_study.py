@@ -109,7 +109,7 @@ def test_the_table_shows_the_bound_and_the_verdict_with_its_reason(capsys, store
         ("study.against=target/test/clean_loss", "not both"),
         ("study.series={a: {set: {seed: 1}}}", "cannot change seed"),
         ("study.series={a: {data: digits}}", "study.series.a.data"),
-        ("study.measure=auxiliary_risk", "needs arerm or psat, with `auxiliary`"),
+        ("study.measure=auxiliary_risk", "needs a model that adds `auxiliary`"),
         ("threat={name: l1, eps: 0.1}", "a whole l2 ball"),
         ("study.scale={data.nois: 1}", "Did you mean 'data.noise'"),
         ("study.scale={data.train_size: 1}", "cannot move data.train_size"),
