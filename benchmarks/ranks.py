@@ -36,7 +36,7 @@ def rows_per_second(ranks: int, epochs: int, folder: str) -> float:
     return robust_transfer.run(config).metrics["time/throughput/target"]
 
 
-def main(epochs: int = 4) -> None:
+def main(epochs: int = 20) -> None:
     with tempfile.TemporaryDirectory() as folder:
         one, two = (rows_per_second(ranks, epochs, folder) for ranks in (1, 2))
     print(f"one rank: {one:,.0f} rows a second; two ranks: {two:,.0f}; ratio {two / one:.2f}")
