@@ -95,3 +95,13 @@ SET_ASIDE = {
     "OJ": Table(partial(from_r, "ISLR", "OJ", "STORE", "Store7"), "Purchase", "StoreID"),
     "attrition": Table(partial(from_r, "modeldata", "attrition"), "Attrition", "JobRole"),
 }
+MORE_SET_ASIDE = {
+    "Chile": Table(lambda: from_r("carData", "Chile").dropna(subset=["vote"]), "vote", "region"),
+    "guImmun": Table(partial(from_r, "mlmRev", "guImmun", "kid", "mom", "comm"), "immun", "ord"),
+    "mlc_churn": Table(partial(from_r, "modeldata", "mlc_churn"), "churn", "state"),
+    "CollegeDistance": Table(
+        partial(from_r, "AER", "CollegeDistance"), "score", "ethnicity", REGRESSION
+    ),
+    "CPS1988": Table(partial(from_r, "AER", "CPS1988"), "wage", "region", REGRESSION),
+    "diamonds": Table(partial(from_r, "ggplot2", "diamonds"), "price", "color", REGRESSION),
+}

@@ -1,6 +1,6 @@
 """The four-line config against scikit-learn on real tables: 30 labels, linf 0.1 std, four targets.
 
-    python benchmarks/tables.py [tuned | aside | time | TABLE ...]
+    python benchmarks/tables.py [tuned | aside | more | time | TABLE ...]
 
 A table's ratio is the mean attacked error (or RMSE) over its targets, divided by that of the rival
 which is best on average there. The tables that are set aside shaped no setting.
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import torch
 from table_rivals import rivals
-from table_sets import SET_ASIDE, TUNED, Table
+from table_sets import MORE_SET_ASIDE, SET_ASIDE, TUNED, Table
 
 from robust_transfer import run
 from robust_transfer.experiment.prepare import prepare
@@ -75,17 +75,19 @@ def timed(store: str) -> bool:
 
 
 def main() -> None:
-    wanted, met = sys.argv[1:] or ["tuned", "aside", "time"], []
+    wanted, met = sys.argv[1:] or ["tuned", "aside", "more", "time"], []
     torch.set_num_threads(1)
     logging.getLogger("robust_transfer").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as store:
         start = time.process_time()
         Store(store)
         print(f"a new store: {time.process_time() - start:.1f} CPU-seconds\n")
-        named = {name: table for name, table in (TUNED | SET_ASIDE).items() if name in wanted}
+        every = TUNED | SET_ASIDE | MORE_SET_ASIDE
+        named = {name: table for name, table in every.items() if name in wanted}
         groups = {
             "Tuned on": TUNED if "tuned" in wanted else {},
             "Set aside": SET_ASIDE if "aside" in wanted else {},
+            "Also set aside": MORE_SET_ASIDE if "more" in wanted else {},
             "Table": named,
         }
         met += [compared(title, tables, store) for title, tables in groups.items() if tables]
