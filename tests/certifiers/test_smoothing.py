@@ -20,7 +20,9 @@ from robust_transfer.experiment.reuse.export import export
 from robust_transfer.experiment.reuse.reevaluation import reevaluate
 from robust_transfer.nn.affine import linear_layer
 from robust_transfer.reports.evaluations import bracket
+from robust_transfer.reports.records import select
 from robust_transfer.theory.sequential import looks
+from robust_transfer.tracking.store import Store
 from robust_transfer_plugins.certifiers.smoothing import Smoothing
 from robust_transfer_plugins.threats import balls
 
@@ -145,7 +147,8 @@ def test_the_smoothed_classifier_is_the_runs_model(store, no_pictures, monkeypat
     ends = tuple(result.metrics[f"guarantee/robust_error_{end}"] for end in ("lower", "upper"))
     holdout, margin = result.bounds
     assert holdout["theoretical"] == pytest.approx(ends[1])
-    assert bracket(result, 0.05) == pytest.approx(ends)
+    (record,) = select(Store(uri), [Store(uri).get(result.run_id)]).runs
+    assert bracket(record, 0.05) == pytest.approx(ends)
     assert margin["theoretical"] is None and "without smoothing" in margin["reason"]
 
     plain = reevaluate(result.run_id, [store, "evaluation.certifiers=[auto]"])
