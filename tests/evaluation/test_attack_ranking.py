@@ -47,6 +47,14 @@ def test_a_certifiers_counterexamples_count_towards_the_best_known(tmp_path):
     assert entry["gap_to_best"] > 0
 
 
+def test_a_curve_does_not_credit_an_attack_with_what_another_found_at_a_smaller_eps():
+    model, threat = network(), {**LINF, "eps": 0.03}
+    settings = {"threat": threat, "attacks": ["none", "pgd"], "curve": [0.029]}
+    joint = robust_transfer.evaluate(model, X, predictions(model, X), **settings)
+    assert joint.curve[0].attacked_error > 0 and not joint.standings[0].damage.any()
+    assert joint.attacked_error >= joint.curve[0].attacked_error
+
+
 def test_a_repeated_attack_draws_other_points_under_another_name():
     first, second = report([WEAK, WEAK], 1, loss="squared").standings
     assert (first.name, second.name) == ("random", "random.2")

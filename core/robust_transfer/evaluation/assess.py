@@ -178,10 +178,13 @@ def _attack(
 ) -> tuple[Search, list[Standing]]:
     """Each listed attack searches alone, so that they can be ranked. Returns their worst case."""
 
+    # With several attacks, `known` holds what all of them found, so none may start from it.
+    before, after = (known, None) if len(plan.attacks) < 2 else (None, known)
+
     def start() -> Search:
         search = Search(subject, clean, plan.registry, plan.seed, random, plan.train)
-        if known is not None:
-            search.adopt(known)
+        if before is not None:
+            search.adopt(before)
         return search
 
     joint, standings, seen = None, [], Counter[str]()
@@ -198,4 +201,7 @@ def _attack(
             joint = search
         else:
             joint.absorb(search)
-    return joint or start(), standings
+    joint = joint or start()
+    if after is not None:
+        joint.adopt(after)
+    return joint, standings
