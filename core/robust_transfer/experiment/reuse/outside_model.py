@@ -1,8 +1,7 @@
 """Evaluating a model that was trained elsewhere, as a tracked run with no training."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -19,15 +18,11 @@ from robust_transfer.experiment.prepare.defaults import with_defaults, without_b
 from robust_transfer.experiment.prepare.streamed import fully_checked
 from robust_transfer.experiment.prepare.teachers import require_gradients
 from robust_transfer.experiment.results.result import Result
-from robust_transfer.experiment.reuse.reevaluation import evaluation_job, measure
+from robust_transfer.experiment.reuse.reevaluation import evaluation_job, track_evaluation
 from robust_transfer.experiment.running.decision import settle
-from robust_transfer.experiment.running.lifecycle import ending, interruptible
-from robust_transfer.experiment.running.progress import showing
-from robust_transfer.experiment.running.recording import publish, record_inputs
 from robust_transfer.experiment.running.saving import store_model
 from robust_transfer.nn import is_affine
 from robust_transfer.registry import Registry, discover
-from robust_transfer.reports import store_page
 
 _TRAINING_KEYS = (
     *("algorithm", "representation", "regularizer", "head", "attack"),
@@ -38,7 +33,6 @@ _UNKNOWN_HISTORY = (
     "among the test rows, the figures are too good."
 )
 _ALL_CLASSES = "If the data lack some of the model's classes, list all of those in data.classes."
-_log = logging.getLogger("robust_transfer")
 
 
 def evaluate_config(
@@ -54,31 +48,16 @@ def evaluate_config(
     decision = settle(job, model, doubts)
     model = decision.applied_to(model) if decision else model
     job = replace(job, warnings=(*job.warnings, *doubts))
-    for warning in job.warnings:
-        _log.warning("%s", warning)
     from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
 
-    tracking, links = job.config.tracking, {"outside_model": job.library.models[0].name}
-    store, exact = Store(tracking.uri), bool(tracking.run_name)
-    name = tracking.run_name or f"{links['outside_model']} evaluation"
-    with (
-        interruptible(),
-        showing(progress) as shown,
-        ending(tracked := store.start(job.config.experiment, name, links, exact=exact)),
-    ):
-        record_inputs(tracked, job, links["outside_model"])
-        for note in job.tasks.notes:
-            shown.say(f"note: {note}")
-        store_model(tracked.artifacts / "model", job, model, decision, trained=False)
-        shown.show("attacking and certifying")
-        result = measure(tracked.id, job, model, tracked.artifacts, trained=False)
-        details = {**result.details, **links, "link": tracked.link, "store": tracked.store}
-        result = replace(result, details=details | {"decision": decision and asdict(decision)})
-        publish(tracked, result)
-        store_page(store, tracked.id)
-    for warning in result.warnings[len(job.warnings) :]:
-        _log.warning("%s", warning)
-    return result
+    def write_model(folder: Path) -> None:
+        store_model(folder, job, model, decision, trained=False)
+
+    store, origin = Store(job.config.tracking.uri), job.library.models[0].name
+    name, links = f"{origin} evaluation", {"outside_model": origin}
+    return track_evaluation(
+        store, job, model, decision, name, links, write_model, progress, job.tasks.notes
+    )
 
 
 def _prepared(given: Layer, registry: Registry) -> tuple[Job, nn.Module]:

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, make_dataclass, replace
 from functools import reduce
@@ -102,7 +102,7 @@ def reevaluate(
 ) -> Result:
     """Evaluate a run's model again on the same rows. The new run holds a copy of the model."""
     changes = _changes(overrides)
-    tracking, store = _store(changes)
+    store = _store(changes)
     stored = store.get(run_id)
     run_id, tags = stored.info.run_id, stored.data.tags
     with run_folder(store, run_id, plugins) as folder:
@@ -125,31 +125,55 @@ def reevaluate(
         links = {"evaluation_of": tags.get("evaluation_of", run_id)}
         if outside := tags.get("outside_model"):
             links["outside_model"] = outside
-        name = tracking.run_name or evaluation_name(changes, stored.info.run_name)
-        exact = bool(tracking.run_name)
-        for warning in job.warnings:
-            _log.warning("%s", warning)
-        with (
-            interruptible(),
-            showing(progress) as shown,
-            ending(tracked := store.start(job.config.experiment, name, links, exact=exact)),
-        ):
-            record_inputs(tracked, job, outside)
-            copy = shutil.copytree(folder, tracked.artifacts / "model")
+        name = evaluation_name(changes, stored.info.run_name)
+
+        def write_model(copy: Path) -> None:
+            shutil.copytree(folder, copy)
             described = description | _described(job, decision, description)
             if any((described[key] or 0) != (description.get(key) or 0) for key in _WRAPPERS):
                 save_model(copy, model, described)
             else:
                 amend_description(copy, described)
             store_plugin_files(copy, job)
-            shown.show("attacking and certifying")
-            details: dict[str, Any] = {**links, "link": tracked.link, "store": tracked.store}
-            details["decision"] = decision and asdict(decision)
-            earlier = _earlier(store, job, details, tracked.artifacts)
-            result = measure(tracked.id, job, model, tracked.artifacts, earlier, not outside)
-            result = replace(result, details=result.details | details)
-            publish(tracked, result)
-            store_page(store, tracked.id)
+
+        return track_evaluation(store, job, model, decision, name, links, write_model, progress)
+
+
+def track_evaluation(
+    store: "Store",
+    job: Job,
+    model: nn.Module,
+    decision: Decision | None,
+    default_name: str,
+    links: dict[str, str],
+    write_model: Callable[[Path], object],
+    progress: bool,
+    notes: Sequence[str] = (),
+) -> Result:
+    """Attack and certify the model as a run of its own. `links` says where the model came from."""
+    for warning in job.warnings:
+        _log.warning("%s", warning)
+    given, outside = job.config.tracking.run_name, links.get("outside_model")
+    name, experiment = given or default_name, job.config.experiment
+    with (
+        interruptible(),
+        showing(progress) as shown,
+        ending(tracked := store.start(experiment, name, links, exact=bool(given))),
+    ):
+        record_inputs(tracked, job, outside)
+        for note in notes:
+            shown.say(f"note: {note}")
+        write_model(tracked.artifacts / "model")
+        shown.show("attacking and certifying")
+        details: dict[str, Any] = {**links, "link": tracked.link, "store": tracked.store}
+        details["decision"] = decision and asdict(decision)
+        earlier = (
+            _earlier(store, job, details, tracked.artifacts) if "evaluation_of" in links else []
+        )
+        result = _measure(tracked.id, job, model, tracked.artifacts, earlier, not outside)
+        result = replace(result, details=result.details | details)
+        publish(tracked, result)
+        store_page(store, tracked.id)
     for warning in result.warnings[len(job.warnings) :]:
         _log.warning("%s", warning)
     return result
@@ -163,7 +187,7 @@ def reevaluate_each(
     progress: bool = False,
 ) -> list[Result]:
     """`reevaluate` for each distinct run, once all of them have been found."""
-    store = _store(_changes(overrides))[1]
+    store = _store(_changes(overrides))
     found = dict.fromkeys(store.get(run_id).info.run_id for run_id in run_ids)
     results = [reevaluate(each, overrides, plugins=plugins, progress=progress) for each in found]
     ids = [result.run_id for result in results]
@@ -172,13 +196,13 @@ def reevaluate_each(
     return results
 
 
-def _store(changes: Sequence[Layer]) -> tuple[TrackingConfig, "Store"]:
+def _store(changes: Sequence[Layer]) -> "Store":
     own = (change for change in changes if "tracking" in change.values)
     given = reduce(Layer.under, own, Layer()).resolved().get("tracking") or {}
     tracking: TrackingConfig = Converter(Registry()).convert(given, TrackingConfig, "tracking")
     from robust_transfer.tracking.store import Store  # slow to import, so mistakes come first
 
-    return tracking, Store(tracking.uri, create=False)
+    return Store(tracking.uri, create=False)
 
 
 def _described(job: Job, decision: Decision | None, earlier: Mapping[str, Any]) -> dict[str, Any]:
@@ -298,13 +322,13 @@ def _earlier(
     ]
 
 
-def measure(
+def _measure(
     run_id: str,
     job: Job,
     model: nn.Module,
     artifacts: Path,
-    earlier: Sequence[RunRecord] = (),
-    trained: bool = True,
+    earlier: Sequence[RunRecord],
+    trained: bool,
 ) -> Result:
     """`trained` says that the model learnt from the job's training rows."""
     tasks, start = job.tasks, time.perf_counter()
