@@ -16,7 +16,8 @@ from robust_transfer.contracts.data import Dataset, Doubt, Inputs, NewRows, Task
 from robust_transfer.errors import InputError, require
 from robust_transfer_plugins.datasets import limits
 from robust_transfer_plugins.datasets.array_files import read_array
-from robust_transfer_plugins.datasets.arrays import Arrays, unlabelled_rows
+from robust_transfer_plugins.datasets.array_inputs import unlabelled_rows
+from robust_transfer_plugins.datasets.arrays import Arrays
 from robust_transfer_plugins.datasets.assembly import Rows, Splits, tasks_of
 from robust_transfer_plugins.datasets.holding import Streamable, rows_in
 from robust_transfer_plugins.datasets.image_files import PEAK, ImageFiles, has_colour, pixels
